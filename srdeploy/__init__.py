@@ -1,0 +1,38 @@
+"""Super-resolution networks from PyTorch to fast engines of proven quality."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from srdeploy.errors import QualityError, SrdeployError
+
+# Both runtimes report usage unless these are set before they are first imported.
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+if TYPE_CHECKING:
+    from srdeploy.pipeline.bench import bench
+    from srdeploy.pipeline.build import build_engine
+    from srdeploy.pipeline.deploy import deploy
+    from srdeploy.pipeline.export import export
+    from srdeploy.pipeline.load import load
+    from srdeploy.pipeline.validate import validate
+
+__version__ = "0.1.0"
+__all__ = [
+    "QualityError",
+    "SrdeployError",
+    "bench",
+    "build_engine",
+    "deploy",
+    "export",
+    "load",
+    "validate",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import each function on first use, so that running an engine never imports torch."""
+    if name not in __all__:
+        raise AttributeError(f"module 'srdeploy' has no attribute '{name}'")
+    return getattr(import_module(f"srdeploy.pipeline.{name.removesuffix('_engine')}"), name)

@@ -1,0 +1,9 @@
+"""The errors that users can cause. Anything else is a bug and keeps its traceback."""
+
+
+class SrdeployError(Exception):
+    """Bad input or usage. The message says what was found, what was needed and what to do."""
+
+
+class QualityError(SrdeployError):
+    """A result is further from its reference than the budget allows."""

@@ -1,0 +1,62 @@
+"""Writing files without ever losing one."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from srdeploy.errors import SrdeployError
+
+
+@contextmanager
+def staging_folder(output: Path) -> Iterator[Path]:
+    """A temporary folder beside `output`, from which finished files are moved in one step."""
+    if output.is_dir():
+        raise SrdeployError(f"{output} is a folder, but the output must be a file. Name one.")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        folder = tempfile.TemporaryDirectory(prefix=".srdeploy-", dir=output.parent)
+    except OSError as error:
+        raise SrdeployError(
+            f"Cannot write to {output.parent}: {error.strerror}. Choose a writable folder."
+        ) from error
+    with folder as name:
+        yield Path(name)
+
+
+@contextmanager
+def atomic(output: Path) -> Iterator[Path]:
+    """A path to write to, which becomes `output` only if the block succeeds."""
+    with staging_folder(output) as folder:
+        draft = folder / output.name
+        yield draft
+        os.replace(draft, output)
+
+
+def require_file(path: Path, what: str) -> None:
+    if not path.is_file():
+        found = "is a folder" if path.is_dir() else "does not exist"
+        raise SrdeployError(f"{path} {found}, but {what} is needed. Check the path.")
+
+
+def refuse_overwrite(output: Path, *inputs: Path | None) -> None:
+    """Stop if `output` is one of `inputs`, under whatever name or link."""
+    for source in inputs:
+        if source is not None and output.exists() and source.exists() and output.samefile(source):
+            raise SrdeployError(
+                f"The output {output} would overwrite the input {source}. Choose another name."
+            )
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cache_folder() -> Path:
+    """Where downloads and results that can be made again are kept."""
+    return Path(os.environ.get("SRDEPLOY_CACHE") or user_cache_path("srdeploy"))

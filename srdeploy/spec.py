@@ -1,0 +1,156 @@
+"""The frozen values that every layer shares."""
+
+import re
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from srdeploy.errors import SrdeployError
+
+Array = NDArray[Any]
+Floats = NDArray[np.float32]
+
+
+class Color(StrEnum):
+    """What a network's channels hold: RGB, or BT.601 studio-range luma."""
+
+    RGB = "rgb"
+    LUMA = "luma"
+
+    @property
+    def channels(self) -> int:
+        return 3 if self is Color.RGB else 1
+
+
+class Precision(StrEnum):
+    FP32 = "fp32"
+    FP16 = "fp16"
+    INT8 = "int8"
+
+
+class Io(StrEnum):
+    """What a graph takes and returns."""
+
+    FLOAT = "float"
+    """float32 [N, C, H, W] in [0, 1], with the model's own channels."""
+    RGB8 = "rgb8"
+    """uint8 [N, H, W, 3]."""
+    NV12 = "nv12"
+    """uint8 [N, H * 3 / 2, W, 1]: studio-range luma rows, then interleaved Cb and Cr rows."""
+
+
+class Matrix(StrEnum):
+    """The colour matrix of NV12 frames."""
+
+    BT601 = "bt601"
+    BT709 = "bt709"
+
+
+class Device(StrEnum):
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+@dataclass(frozen=True)
+class Size:
+    """A picture's size in pixels."""
+
+    width: int
+    height: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"\s*(\d{1,6})\s*[xX\u00d7]\s*(\d{1,6})\s*", text)
+        if not match or not int(match[1]) or not int(match[2]):
+            raise SrdeployError(f"'{text}' is not a size. Give WIDTHxHEIGHT, such as 240x135.")
+        return cls(int(match[1]), int(match[2]))
+
+    @property
+    def pixels(self) -> int:
+        return self.width * self.height
+
+    def fits_in(self, other: "Size") -> bool:
+        return self.width <= other.width and self.height <= other.height
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height}"
+
+
+@dataclass(frozen=True)
+class ShapeRange:
+    """The input sizes that an engine takes. `opt` is the one it is tuned for."""
+
+    min: Size
+    opt: Size
+    max: Size
+    max_batch: int = 1
+
+    @property
+    def fixed(self) -> bool:
+        return self.min == self.max
+
+    def accepts(self, size: Size) -> bool:
+        return self.min.fits_in(size) and size.fits_in(self.max)
+
+    def __str__(self) -> str:
+        return str(self.min) if self.fixed else f"{self.min} to {self.max}"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """What a graph does, as far as the code around it has to know."""
+
+    name: str
+    scale: int
+    color: Color
+    halo: int | None = None
+    """Input pixels on each side that can affect an output pixel; None if all of them can."""
+    size_multiple: int = 1
+    """Input sizes and tile origins must be multiples of this."""
+    trained: bool = True
+    perceptual: bool = False
+    """Trained to look sharp, so that PSNR against ground truth says little."""
+    io: Io = Io.FLOAT
+    matrix: Matrix = Matrix.BT601
+    widest: int = 0
+    """Elements per input pixel in the graph's largest tensor, which bounds the input size."""
+
+    @property
+    def dtype(self) -> type[np.generic]:
+        return np.float32 if self.io is Io.FLOAT else np.uint8
+
+    def shape(self, size: Size, batch: int = 1) -> tuple[int, int, int, int]:
+        """The shape of the graph's input or output for frames of `size`."""
+        if self.io is Io.RGB8:
+            return batch, size.height, size.width, 3
+        if self.io is Io.NV12:
+            return batch, size.height * 3 // 2, size.width, 1
+        return batch, self.color.channels, size.height, size.width
+
+    def size(self, shape: tuple[int, ...]) -> Size:
+        """The frame size of an input or output of this `shape`."""
+        if self.io is Io.FLOAT:
+            return Size(shape[3], shape[2])
+        return Size(shape[2], shape[1] * 2 // 3 if self.io is Io.NV12 else shape[1])
+
+    def output_shape(self, shape: tuple[int, ...]) -> tuple[int, int, int, int]:
+        size = self.size(shape)
+        return self.shape(Size(size.width * self.scale, size.height * self.scale), shape[0])
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where an export came from: enough to load its reference again."""
+
+    kind: Literal["shipped", "random", "checkpoint", "python", "module", "onnx"]
+    model: str
+    """A built-in name, an absolute path or `file.py:Name`. For a live module, its class name."""
+    weights: str | None = None
+    """The absolute path of a separate weights file."""
+    sha256: str = ""
+    """Of the weights' values, or of the file for an ONNX source."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Whatever else the loader was told or had to measure."""

@@ -1,0 +1,1 @@
+"""Running an engine on pictures of any size."""
