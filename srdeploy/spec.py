@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from enum import StrEnum
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -12,6 +13,8 @@ from srdeploy.errors import SrdeployError
 
 Array = NDArray[Any]
 Floats = NDArray[np.float32]
+
+DEFAULT_MAX_DROP_DB = 0.05
 
 
 class Color(StrEnum):
@@ -39,7 +42,7 @@ class Io(StrEnum):
     RGB8 = "rgb8"
     """uint8 [N, H, W, 3]."""
     NV12 = "nv12"
-    """uint8 [N, H * 3 / 2, W, 1]: studio-range luma rows, then interleaved Cb and Cr rows."""
+    """uint8 [N, 1, H * 3 / 2, W]: studio-range luma rows, then interleaved Cb and Cr rows."""
 
 
 class Matrix(StrEnum):
@@ -47,6 +50,13 @@ class Matrix(StrEnum):
 
     BT601 = "bt601"
     BT709 = "bt709"
+
+
+class ReferenceChoice(StrEnum):
+    """What an engine is compared with: the export's source, or the export itself."""
+
+    SOURCE = "source"
+    ONNX = "onnx"
 
 
 class Device(StrEnum):
@@ -71,6 +81,9 @@ class Size:
     @property
     def pixels(self) -> int:
         return self.width * self.height
+
+    def rounded_up(self, multiple: int) -> "Size":
+        return Size(self.width + -self.width % multiple, self.height + -self.height % multiple)
 
     def fits_in(self, other: "Size") -> bool:
         return self.width <= other.width and self.height <= other.height
@@ -107,12 +120,15 @@ class ModelSpec:
     scale: int
     color: Color
     halo: int | None = None
-    """Input pixels on each side that can affect an output pixel; None if all of them can."""
+    """Input pixels on each side that can affect an output pixel; None if unbounded or unknown."""
     size_multiple: int = 1
     """Input sizes and tile origins must be multiples of this."""
+    min_side: int = 1
+    frozen_size: Size | None = None
+    """The only input size, where the network has one built in."""
+    batched: bool = True
+    """False where the network has a batch of one built in."""
     trained: bool = True
-    perceptual: bool = False
-    """Trained to look sharp, so that PSNR against ground truth says little."""
     io: Io = Io.FLOAT
     matrix: Matrix = Matrix.BT601
     widest: int = 0
@@ -127,14 +143,14 @@ class ModelSpec:
         if self.io is Io.RGB8:
             return batch, size.height, size.width, 3
         if self.io is Io.NV12:
-            return batch, size.height * 3 // 2, size.width, 1
+            return batch, 1, size.height * 3 // 2, size.width
         return batch, self.color.channels, size.height, size.width
 
     def size(self, shape: tuple[int, ...]) -> Size:
         """The frame size of an input or output of this `shape`."""
-        if self.io is Io.FLOAT:
-            return Size(shape[3], shape[2])
-        return Size(shape[2], shape[1] * 2 // 3 if self.io is Io.NV12 else shape[1])
+        if self.io is Io.RGB8:
+            return Size(shape[2], shape[1])
+        return Size(shape[3], shape[2] * 2 // 3 if self.io is Io.NV12 else shape[2])
 
     def output_shape(self, shape: tuple[int, ...]) -> tuple[int, int, int, int]:
         size = self.size(shape)
@@ -154,3 +170,22 @@ class Source:
     """Of the weights' values, or of the file for an ONNX source."""
     options: dict[str, Any] = field(default_factory=dict)
     """Whatever else the loader was told or had to measure."""
+
+    @property
+    def files(self) -> list[Path]:
+        """The user's own files among these, which no output may replace."""
+        model = self.model.rpartition(":")[0] if self.kind == "python" else self.model
+        return [Path(name) for name in (model, self.weights) if name and Path(name).is_absolute()]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """What a user may say about a model. Whatever is left out is read or measured."""
+
+    scale: int | None = None
+    weights: Path | None = None
+    random_weights: bool = False
+    value_range: int | None = None
+    """1 or 255: the value of white at the network's own input."""
+    recursions: int | None = None
+    residual_scale: float | None = None

@@ -1,29 +1,52 @@
 """Colour conversion between pictures and a network's channels."""
 
+from typing import Any
+
 import numpy as np
 
-from srdeploy.spec import Array, Color, Floats
+from srdeploy.spec import Array, Color, Floats, Matrix
 
-BT601_LUMA = np.array([65.481, 128.553, 24.966], np.float32) / 255
-LUMA_OFFSET = np.float32(16 / 255)
+RED_AND_BLUE = {Matrix.BT601: (0.299, 0.114), Matrix.BT709: (0.2126, 0.0722)}
+STUDIO_OFFSET = np.array([16, 128, 128], np.float32) / 255
+LUMA_GAIN = 219 / 255
 
 
-def to_float(pixels: Array) -> Floats:
-    """Integer pixels as float32 in [0, 1]."""
-    return np.divide(pixels, np.iinfo(pixels.dtype).max, dtype=np.float32)
+def ycbcr_matrix(matrix: Matrix = Matrix.BT601) -> Floats:
+    """Studio-range YCbCr is `ycbcr_matrix() @ rgb + STUDIO_OFFSET`, all on a 0-1 scale."""
+    red, blue = RED_AND_BLUE[matrix]
+    luma = np.array([red, 1 - red - blue, blue])
+    cb, cr = ([0, 0, 1] - luma) / (1 - blue), ([1, 0, 0] - luma) / (1 - red)
+    return np.array([luma * LUMA_GAIN, cb * 112 / 255, cr * 112 / 255], np.float32)
+
+
+def chroma_matrix() -> Floats:
+    """What is left of RGB without its luma: adding (Y - 16/255) / LUMA_GAIN restores it."""
+    return np.eye(3, dtype=np.float32) - ycbcr_matrix()[:1] / np.float32(LUMA_GAIN)
+
+
+def mix(matrix: Array, planes: Floats) -> Floats:
+    """Apply an (outputs, inputs) matrix to CHW planes."""
+    return np.einsum("oi,ihw->ohw", matrix, planes).astype(np.float32, copy=False)
 
 
 def to_luma(rgb: Floats) -> Floats:
-    """BT.601 studio-range luma (..., 1) of RGB (..., 3), both on a 0-1 scale."""
-    return (rgb @ BT601_LUMA + LUMA_OFFSET)[..., None]
+    """BT.601 studio-range luma (1, H, W) of RGB planes."""
+    return mix(ycbcr_matrix()[:1], rgb) + STUDIO_OFFSET[0]
+
+
+def to_float(pixels: Array) -> Floats:
+    """HWC integer pixels as CHW planes in [0, 1]."""
+    planes = pixels.transpose(2, 0, 1)
+    return np.divide(planes, np.iinfo(pixels.dtype).max, dtype=np.float32, order="C")
+
+
+def to_pixels(planes: Floats, dtype: Any = np.uint8) -> Array:
+    """CHW planes as HWC integer pixels, clamped and rounded."""
+    return np.rint(planes.clip(0, 1) * np.iinfo(dtype).max).astype(dtype).transpose(1, 2, 0)
 
 
 def to_planes(pixels: Array, color: Color) -> Floats:
-    """HWC grey or RGB integer pixels as the CHW float planes that a network reads.
-
-    A grey picture's values count as luma as they stand, which is the papers' convention.
-    """
-    values = to_float(pixels)
-    if values.shape[2] != color.channels:
-        values = to_luma(values) if color is Color.LUMA else values.repeat(3, axis=2)
-    return np.ascontiguousarray(values.transpose(2, 0, 1))
+    """HWC grey or RGB integer pixels as the CHW planes that a network reads."""
+    planes = to_float(pixels)
+    rgb = planes if len(planes) == 3 else planes.repeat(3, axis=0)
+    return to_luma(rgb) if color is Color.LUMA else rgb

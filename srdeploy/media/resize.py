@@ -1,6 +1,7 @@
 """The bicubic resize that super-resolution papers use (MATLAB's `imresize`)."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from srdeploy.spec import Array
 
@@ -36,9 +37,7 @@ def taps(source: int, target: int) -> tuple[Array, Array]:
     stretch = max(step, 1.0)
     centre = (np.arange(target) + 0.5) * step - 0.5
     index = np.floor(centre - 2 * stretch)[:, None] + 1 + np.arange(int(np.ceil(4 * stretch)))
-    x = np.abs(centre[:, None] - index) / stretch
-    near, far = (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2
-    weight = np.where(x <= 1, near, np.where(x < 2, far, 0))
+    weight = _cubic(np.abs(centre[:, None] - index) / stretch, -0.5)
     folded = index.astype(np.intp) % (2 * source)
     return np.minimum(folded, 2 * source - 1 - folded), weight / weight.sum(1, keepdims=True)
 
@@ -55,3 +54,30 @@ def _resize_axis(pixels: Array, axis: int, length: int) -> Array:
     if integer:
         total = np.floor(total + 0.5).clip(0, np.iinfo(pixels.dtype).max).astype(pixels.dtype)
     return np.ascontiguousarray(np.moveaxis(total, 0, axis))
+
+
+def phase_kernels(factor: int, cubic_a: float | None = -0.5, anchor: float = 0.5) -> Array:
+    """Enlargement by a whole factor as one centred kernel per output phase: (phase, tap).
+
+    `cubic_a` of None is linear. `anchor` is where a sample sits in its cell, 0.5 being the middle.
+    """
+    radius = 1 if cubic_a is None else 2
+    position = (np.arange(factor) + anchor) / factor - anchor
+    x = np.abs(position[:, None] - np.arange(-radius, radius + 1))
+    return np.maximum(1 - x, 0) if cubic_a is None else _cubic(x, cubic_a)
+
+
+def _cubic(x: Array, a: float) -> Array:
+    near, far = ((a + 2) * x - (a + 3)) * x * x + 1, a * (((x - 5) * x + 8) * x - 4)
+    return np.where(x <= 1, near, np.where(x < 2, far, 0))
+
+
+def interpolate(planes: Array, rows: Array, columns: Array) -> Array:
+    """Enlarge CHW float planes with `phase_kernels`, repeating the edges, as graphs do."""
+    padded = np.pad(
+        planes, [(0, 0), (rows.shape[1] // 2,) * 2, (columns.shape[1] // 2,) * 2], "edge"
+    )
+    wide = sliding_window_view(padded, columns.shape[1], axis=2) @ columns.T.astype(planes.dtype)
+    wide = wide.reshape(*padded.shape[:2], -1)
+    tall = rows.astype(planes.dtype) @ sliding_window_view(wide, rows.shape[1], axis=1).mT
+    return tall.reshape(len(planes), -1, wide.shape[2])
