@@ -1,0 +1,168 @@
+"""Frames in, frames out: layout, colour, clamping and rounding around the float graph.
+
+TensorRT allows uint8 only at the very ends of a graph, so a Cast is the first and the last node.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from srdeploy.engines.onnxruntime import literal_session
+from srdeploy.graph.ops import Builder, tidy
+from srdeploy.graph.probe import runner
+from srdeploy.graph.rules.subpixel import enlarge
+from srdeploy.media.color import LUMA_GAIN, STUDIO_OFFSET, chroma_matrix, ycbcr_matrix
+from srdeploy.media.frames import CHROMA_TO_FULL_SIZE, CHROMA_TO_HALF_SIZE
+from srdeploy.media.resize import phase_kernels
+from srdeploy.spec import Array, Color, Io, Matrix, ModelSpec
+
+INPUT, OUTPUT = "input", "output"
+PLANES_IN, PLANES_OUT = "planes/input", "planes/output"
+"""Where the float graph begins and ends inside a wrapped one."""
+
+
+def framed_spec(spec: ModelSpec, io: Io, matrix: Matrix) -> ModelSpec:
+    """The description of a graph once `wrap` has given it this I/O."""
+    if io is Io.FLOAT:
+        return replace(spec, io=io)
+    multiple = math.lcm(spec.size_multiple, 2 if io is Io.NV12 else 1)
+    return replace(
+        spec,
+        io=io,
+        matrix=matrix,
+        halo=None if spec.halo is None else max(spec.halo, 4) + (4 if io is Io.NV12 else 0),
+        size_multiple=multiple,
+        min_side=spec.min_side + -spec.min_side % multiple,
+        widest=max(spec.widest, 3 * spec.scale**2),
+    )
+
+
+def wrap(model: ir.Model, spec: ModelSpec, bgr: bool = False) -> ir.Model:
+    """A copy of a float graph with the I/O that `spec` names. `bgr` reverses rgb8's channels."""
+    model = model.clone()
+    if spec.io is Io.FLOAT:
+        return model
+    graph, build = model.graph, Builder(model.graph, "frames")
+    planes_in, planes_out = graph.inputs[0], graph.outputs[0]
+    planes_in.name, planes_out.name = f"{PLANES_IN}/replaced", PLANES_OUT
+    frame, planes, output = _convert(build, planes_out, spec, bgr)
+    planes_in.replace_all_uses_with(planes)
+    graph.inputs[0], graph.outputs[0] = frame, output
+    return tidy(model)
+
+
+def unwrap(model: ir.Model, spec: ModelSpec) -> ir.Model:
+    """The float graph inside one that `wrap` made."""
+    model = model.clone()
+    if spec.io is Io.FLOAT:
+        return model
+    values = ir.convenience.create_value_mapping(model.graph)
+    model.graph.inputs[0].name, model.graph.outputs[0].name = "frames/input", "frames/output"
+    planes = ir.val(INPUT, ir.DataType.FLOAT, ["batch", spec.color.channels, "height", "width"])
+    values[PLANES_IN].replace_all_uses_with(planes)
+    model.graph.inputs[0], model.graph.outputs[0] = planes, values[PLANES_OUT]
+    values[PLANES_OUT].name = OUTPUT
+    return tidy(model)
+
+
+def around(run: Callable[[Array], Array], spec: ModelSpec) -> Callable[[Array], Array]:
+    """A function on float planes, such as a PyTorch module, given the I/O that `spec` names."""
+    if spec.io is Io.FLOAT:
+        return run
+    shape = ["batch", spec.color.channels, None, None]
+    low, high = (ir.val(name, ir.DataType.FLOAT, shape) for name in ("low", "high"))
+    hollow = ir.Graph([low, high], [high], nodes=[], opset_imports={"": 19}, name="frames")
+    frame, planes, output = _convert(Builder(hollow, "frames"), high, spec, bgr=False)
+    hollow.inputs[0], hollow.outputs[0] = frame, output
+    model = ir.Model(hollow, ir_version=10)
+    before = model.clone()
+    before.graph.inputs.pop()
+    before.graph.outputs[0] = ir.convenience.create_value_mapping(before.graph)[str(planes.name)]
+    decode = runner(tidy(before))
+    encode = literal_session(ir.to_proto(tidy(model)).SerializeToString())
+    return lambda batch: encode.run(None, {INPUT: batch, "high": run(decode(batch))})[0]
+
+
+def _convert(
+    build: Builder, high: ir.Value, spec: ModelSpec, bgr: bool
+) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """The input frame, the planes made from it, and the output frame made from `high`."""
+    frame = ir.val(INPUT, ir.DataType.UINT8, _shape(spec, ""))
+    levels = build.op("Cast", frame, to=ir.DataType.FLOAT)
+    planes, result = (
+        _nv12(build, levels, high, spec)
+        if spec.io is Io.NV12
+        else _rgb8(build, levels, high, spec, np.eye(3)[:: -1 if bgr else 1])
+    )
+    planes.name = PLANES_IN
+    # The Cast truncates, and is undefined outside 0-255.
+    clamped = build.op("Clip", result, np.array(0, np.float32), np.array(255, np.float32))
+    output = build.op("Cast", build.op("Round", clamped), to=ir.DataType.UINT8)
+    output.name, output.dtype, output.shape = OUTPUT, ir.DataType.UINT8, _shape(spec, "out_")
+    return frame, planes, output
+
+
+def _shape(spec: ModelSpec, prefix: str) -> ir.Shape:
+    if spec.io is Io.NV12:
+        return ir.Shape(["batch", 1, f"{prefix}rows", f"{prefix}width"])
+    return ir.Shape(["batch", f"{prefix}height", f"{prefix}width", 3])
+
+
+def _mix(build: Builder, x: ir.Value, matrix: Array, bias: Array | None = None) -> ir.Value:
+    return build.conv(x, matrix[..., None, None], bias)
+
+
+def _rgb8(
+    build: Builder, levels: ir.Value, high: ir.Value, spec: ModelSpec, order: Array
+) -> tuple[ir.Value, ir.Value]:
+    levels = build.op("Transpose", levels, perm=[0, 3, 1, 2])
+    if spec.color is Color.RGB:
+        planes, result = _mix(build, levels, order / 255), _mix(build, high, order * 255)
+    else:
+        planes = _mix(build, levels, ycbcr_matrix()[:1] @ order / 255, STUDIO_OFFSET[:1])
+        kernels = phase_kernels(spec.scale)
+        chroma = enlarge(build, levels, order @ chroma_matrix() @ order, kernels, kernels)
+        grey = build.op("Sub", high, STUDIO_OFFSET[:1])
+        grey = build.op("Mul", grey, np.array(255 / LUMA_GAIN, np.float32))
+        result = build.op("Add", chroma, grey)
+    return planes, build.op("Transpose", result, perm=[0, 2, 3, 1])
+
+
+def _nv12(
+    build: Builder, levels: ir.Value, high: ir.Value, spec: ModelSpec
+) -> tuple[ir.Value, ir.Value]:
+    def rows(x: ir.Value, planes: int) -> ir.Value:
+        return build.op("Reshape", x, np.array([0, planes, -1, 0]))
+
+    thirds = build.node("Split", [rows(levels, 3), np.array([2, 1])], {"axis": 1}, outputs=2)
+    luma = rows(thirds.outputs[0], 1)
+    chroma = build.conv(thirds.outputs[1], np.eye(2)[:, None, None], pads=[0] * 4, strides=(1, 2))
+    if spec.color is Color.LUMA:
+        planes = build.op("Mul", luma, np.array(1 / 255, np.float32))
+        luma = build.op("Mul", high, np.array(255, np.float32))
+        kernels = phase_kernels(spec.scale), phase_kernels(spec.scale, anchor=0.25)
+        chroma = enlarge(build, chroma, np.eye(2), *kernels)
+    else:
+        forward = ycbcr_matrix(spec.matrix)
+        back = np.linalg.inv(forward)
+        ycbcr = build.op(
+            "Concat", luma, enlarge(build, chroma, np.eye(2), *CHROMA_TO_FULL_SIZE), axis=1
+        )
+        rgb = _mix(build, ycbcr, back / 255, -back @ STUDIO_OFFSET)
+        bounds = np.array(0, np.float32), np.array(1, np.float32)
+        planes, high = build.op("Clip", rgb, *bounds), build.op("Clip", high, *bounds)
+        luma = _mix(build, high, forward[:1] * 255, STUDIO_OFFSET[:1] * 255)
+        chroma = build.conv(
+            build.pad_edges(high, 0, 1, 0, 0),
+            forward[1:, :, None, None] * CHROMA_TO_HALF_SIZE * 255,
+            STUDIO_OFFSET[1:] * 255,
+            pads=[0] * 4,
+            strides=(2, 2),
+        )
+    pairs = build.op(
+        "Reshape", build.op("Transpose", chroma, perm=[0, 2, 3, 1]), np.array([0, 0, 1, -1])
+    )
+    return planes, build.op("Concat", luma, build.op("Transpose", pairs, perm=[0, 2, 1, 3]), axis=2)

@@ -1,0 +1,59 @@
+"""Pixel shuffles in the one form that every runtime has a fast kernel for."""
+
+import numpy as np
+import onnx_ir as ir
+
+from srdeploy.graph.ops import Builder, Conv, attribute, channels, made_by, operands
+
+SHUFFLE = (0, 1, 4, 2, 5, 3)
+UNSHUFFLE = (0, 1, 3, 5, 2, 4)
+
+
+def reshaped_shuffle(node: ir.Node, build: Builder) -> ir.Value | None:
+    """Reshape, Transpose, Reshape, as older exporters write a pixel shuffle or unshuffle."""
+    transpose = made_by(operands(node)[0], "Transpose") if node.op_type == "Reshape" else None
+    first = transpose and made_by(operands(transpose)[0], "Reshape")
+    if transpose is None or first is None:
+        return None
+    x, split, result = operands(first)[0], first.outputs[0].shape, node.outputs[0].shape
+    count, order = channels(x), tuple(attribute(transpose, "perm", ()))
+    if not count or x.shape is None or split is None or result is None or len(split) != 6:
+        return None
+    factor = split[3]
+    if not isinstance(factor, int) or len(result) != 4:
+        return None
+    if order == SHUFFLE and split[1:3] == (count // factor**2, factor) and result[1] == split[1]:
+        sides = (x.shape[2:], split[4:], result[2:])
+        if _agree(*sides, factor):
+            return build.op("DepthToSpace", x, blocksize=factor, mode="CRD")
+    if order == UNSHUFFLE and (split[1], split[5], result[1]) == (count, factor, count * factor**2):
+        if not _agree(result[2:], (split[2], split[4]), x.shape[2:], factor):
+            return None
+        # SpaceToDepth orders channels by phase first, PyTorch by channel first.
+        order_by_channel = np.arange(count * factor**2).reshape(-1, count).T.reshape(-1)
+        packed = build.op("SpaceToDepth", x, blocksize=factor)
+        return packed if count == 1 else build.op("Gather", packed, order_by_channel, axis=1)
+    return None
+
+
+def phase_major_shuffle(node: ir.Node, build: Builder) -> ir.Value | None:
+    """Reorder a convolution's outputs so that channels-last runtimes shuffle whole pixels."""
+    if node.op_type != "DepthToSpace" or attribute(node, "mode", "DCR") != "CRD":
+        return None
+    conv, factor = Conv.read(made_by(operands(node)[0], "Conv")), attribute(node, "blocksize")
+    if conv is None or conv.group != 1:
+        return None
+    order = np.arange(len(conv.weight)).reshape(-1, factor**2).T.reshape(-1)
+    build.set_input(conv.node, 1, conv.weight[order])
+    build.set_input(conv.node, 2, conv.bias[order])
+    return build.shuffle(conv.node.outputs[0], factor)
+
+
+def _agree(
+    small: tuple[object, ...], middle: tuple[object, ...], large: tuple[object, ...], factor: int
+) -> bool:
+    """Whether the heights and widths that are known fit a shuffle by `factor`."""
+    return all(
+        len({n * k for n, k in ((s, factor), (m, factor), (g, 1)) if isinstance(n, int)}) <= 1
+        for s, m, g in zip(small, middle, large, strict=True)
+    )
