@@ -2,46 +2,99 @@
 
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from srdeploy.errors import SrdeployError
 from srdeploy.spec import Color
 
 if TYPE_CHECKING:
-    from srdeploy.models.base import Network
+    from srdeploy.models.networks.base import Network
+
+Y, RGB = Color.LUMA, Color.RGB
+BICUBIC, TRANSPOSED, SUBPIXEL = "bicubic", "transposed", "sub-pixel"
+POWERS = (2, 4, 8)
 
 
 @dataclass(frozen=True)
 class Architecture:
     definition: str
-    """`file:Class` within this package."""
+    """`file:Class` in `networks`."""
     color: Color
+    loss: str
+    upsampling: str
+    strategy: str
+    published_db: float | None
+    """Set5 at x4."""
+    sourced: bool = True
+    """False where we had to choose the layers: our reading of the paper."""
     scales: tuple[int, ...] = (2, 3, 4, 8)
+    learning_rate: float = 1e-3
 
 
+A = Architecture
+# fmt: off
 ARCHITECTURES = {
-    "mcisir": Architecture("mcisir:MCISIR", Color.LUMA),
+    "mcisir": A("mcisir:MCISIR", Y, "mse", "transposed + nearest", "multi-path", 31.77, False,
+                learning_rate=3e-3),
+    "srcnn": A("srcnn:SRCNN", Y, "mse", BICUBIC, "linear", 30.49),
+    "fsrcnn": A("fsrcnn:FSRCNN", Y, "mse", TRANSPOSED, "linear", 30.71, learning_rate=3e-3),
+    "espcn": A("espcn:ESPCN", Y, "mse", SUBPIXEL, "linear", 30.90, learning_rate=3e-3),
+    "vdsr": A("vdsr:VDSR", Y, "mse", BICUBIC, "residual", 31.35),
+    "edsr": A("edsr:EDSR", RGB, "l1", SUBPIXEL, "residual", 32.46),
+    "edsr-baseline": A("edsr:EDSRBaseline", RGB, "l1", SUBPIXEL, "residual", None),
+    "mcsr": A("mcsr:MCSR", RGB, "robust", SUBPIXEL, "residual", None, False),
+    "crn": A("crn:CRN", RGB, "l1", SUBPIXEL, "residual", 32.34, False),
+    "ern": A("ern:ERN", RGB, "l1", SUBPIXEL, "residual", 32.39, False),
+    "drcn": A("drcn:DRCN", Y, "mse", BICUBIC, "recursive", 31.53),
+    "drrn": A("drrn:DRRN", Y, "mse", BICUBIC, "recursive", 31.68),
+    "glrl": A("glrl:GLRL", Y, "mse", BICUBIC, "recursive", 30.37, False),
+    "fglrl": A("fglrl:FGLRL", Y, "mse", TRANSPOSED, "recursive", 31.44, False),
+    "drdn": A("drdn:DRDN", Y, "mse", BICUBIC, "dense", None, False),
+    "srdensenet": A("srdensenet:SRDenseNet", Y, "mse", TRANSPOSED, "dense", 32.02, scales=POWERS),
+    "rdn": A("rdn:RDN", RGB, "l1", SUBPIXEL, "dense", 32.47),
+    "dilated-rdn": A("dilated_rdn:DilatedRDN", RGB, "l1", BICUBIC, "dense", 32.64, False),
+    "dsan": A("dsan:DSAN", RGB, "l1", SUBPIXEL, "dense, attention", None, False),
+    "dbcn": A("dbcn:DBCN", Y, "l1", "bicubic + transposed", "dual-branch", 31.78, False),
+    "sicnn": A("sicnn:SICNN", Y, "l1", "bicubic + transposed", "dual-branch", None, False),
+    "lapsrn": A("lapsrn:LapSRN", Y, "charbonnier", TRANSPOSED, "progressive", 31.54, scales=POWERS),
+    "memnet": A("memnet:MemNet", Y, "mse", BICUBIC, "recursive, dense", 31.74),
+    "scn": A("scn:SCN", Y, "mse", BICUBIC, "sparse coding", 30.41),
+    "compact": A("compact:Compact", RGB, "l1", SUBPIXEL, "linear", None),
+    "rrdbnet": A("rrdbnet:RRDBNet", RGB, "l1", "nearest", "dense", None, scales=POWERS),
 }
+# fmt: on
 
 
 def architecture(name: str) -> Architecture:
     if name not in ARCHITECTURES:
         raise SrdeployError(
-            f"There is no model called '{name}'. Choose from: {', '.join(ARCHITECTURES)}."
+            f"There is no model or file called '{name}'. Give a checkpoint, an .onnx file, "
+            f"file.py:Name, or one of: {', '.join(ARCHITECTURES)}."
         )
     return ARCHITECTURES[name]
+
+
+def network_class(name: str) -> Any:
+    file, cls = architecture(name).definition.split(":")
+    return getattr(import_module(f"{__name__}.networks.{file}"), cls)
 
 
 def create(name: str, scale: int, seed: int = 0, **options: Any) -> "Network":
     """The network with seeded random weights. `options` are its class's size arguments."""
     import torch
 
-    entry = architecture(name)
-    if scale not in entry.scales:
-        scales = ", ".join(map(str, entry.scales))
-        raise SrdeployError(f"{name} has no x{scale} form. Use --scale with one of {scales}.")
-    file, cls = entry.definition.split(":")
+    if scale not in (scales := architecture(name).scales):
+        raise SrdeployError(
+            f"{name} has no x{scale} form. Use --scale with one of {', '.join(map(str, scales))}."
+        )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        network: Network = getattr(import_module(f"{__name__}.{file}"), cls)(scale, **options)
-    return network
+        return network_class(name)(scale, **options)
+
+
+def shipped_weights(name: str) -> dict[int, Path]:
+    """By scale."""
+    folder = Path(__file__).parent / "weights"
+    paths = {s: folder / f"{name}-x{s}.safetensors" for s in architecture(name).scales}
+    return {scale: path for scale, path in paths.items() if path.is_file()}

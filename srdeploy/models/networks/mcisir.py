@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from srdeploy.models.base import Network, conv, transposed
+from srdeploy.models.networks.base import Network, conv, transposed
 
 
 def leaky() -> nn.PReLU:

@@ -1,0 +1,114 @@
+"""A built-in network with the weights of a checkpoint file."""
+
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from srdeploy.errors import SrdeployError
+from srdeploy.models import architecture, create
+from srdeploy.models.checkpoint import Tensors, load_exactly
+from srdeploy.models.layouts import Reading
+from srdeploy.models.measure import CLEAR_DB, WORKING_DB, gain_db
+from srdeploy.models.modules import on_arrays
+from srdeploy.progress import log
+from srdeploy.spec import Color
+
+TRAINED_FOR = 0.4
+"""A network gains at least this share of its best gain over bicubic at a scale it was trained for."""
+UNSUITED = 0.15
+
+
+@dataclass(frozen=True)
+class Recognised:
+    module: nn.Module
+    model: str
+    scale: int
+    sizes: dict[str, Any]
+    """All the arguments of the network's class."""
+
+    @property
+    def color(self) -> Color:
+        usual = architecture(self.model).color
+        return {1: Color.LUMA, 3: Color.RGB}.get(self.sizes.get("channels", 0), usual)
+
+
+def from_reading(
+    reading: Reading, tensors: Tensors, path: Path, scale: int | None, given: dict[str, Any]
+) -> Recognised:
+    """Settle the scale and the options that the file leaves open, or ask for them."""
+    if scale not in (None, *reading.scales):
+        found = " or ".join(f"x{s}" for s in reading.scales)
+        raise SrdeployError(f"{path} holds {found} weights, not x{scale}. Leave out --scale.")
+    if reading.sizes.get("channels", 1) not in (1, 3):
+        raise SrdeployError(
+            f"{path} takes {reading.sizes['channels']} channels. 1 or 3 are needed."
+        )
+    for option in given.keys() - reading.unknown.keys():
+        if (option, given[option]) != ("value_range", 1):
+            raise SrdeployError(f"{flag(option)} does not apply to {path}. Leave it out.")
+    tensors = {key: t for key, t in tensors.items() if not key.startswith(reading.ignored)}
+    choices = {k: (given[k],) if k in given else values for k, values in reading.unknown.items()}
+    scales = (scale or reading.scales[-1],) if reading.all_scales_trained else reading.scales
+
+    def build(scale: int, values: tuple[Any, ...]) -> Recognised:
+        sizes = reading.sizes | dict(zip(choices, values, strict=True))
+        module = create(reading.model, scale, **sizes).eval()
+        load_exactly(module, tensors, path, _names(module, reading))
+        return Recognised(module, reading.model, scale, sizes)
+
+    candidates = list(product(scales, product(*choices.values())))
+    if len(candidates) == 1:
+        return build(*candidates[0])
+    gains = {}
+    for candidate in candidates:
+        network = build(*candidate)
+        gains[candidate] = gain_db(on_arrays(network.module), network.scale, network.color)
+    scale = _settle_scale(gains, path, scale)
+    ranked = sorted((c for c in candidates if c[0] == scale), key=gains.__getitem__, reverse=True)
+    best = ranked[0]
+    if len(ranked) > 1 and gains[best] < max(WORKING_DB, gains[ranked[1]] + CLEAR_DB):
+        needed = " and ".join(
+            f"{flag(k)} ({' or '.join(map(str, v))})" for k, v in choices.items() if len(v) > 1
+        )
+        raise SrdeployError(f"{path} does not store {needed}, and a photo does not tell. Give it.")
+    settled = "".join(f" {flag(k)} {v}" for k, v in zip(choices, best[1], strict=True))
+    log.info(
+        "On a photo, --scale %d%s scores %+.1f dB against bicubic.", scale, settled, gains[best]
+    )
+    return build(*best)
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def _settle_scale(gains: dict[tuple[int, Any], float], path: Path, asked: int | None) -> int:
+    by_scale = {s: max(g for (other, _), g in gains.items() if other == s) for s, _ in gains}
+    top = max(by_scale.values())
+    fitting = [s for s, gain in by_scale.items() if top > CLEAR_DB and gain >= TRAINED_FOR * top]
+    table = ", ".join(f"x{s} {gain:+.1f} dB" for s, gain in by_scale.items())
+    if asked and fitting and by_scale[asked] < UNSUITED * top:
+        raise SrdeployError(
+            f"{path} was not trained for x{asked}: against bicubic it scores {table}. Use "
+            f"--scale {fitting[0]}, or other weights."
+        )
+    if asked or len(by_scale) == 1 or len(fitting) == 1:
+        return asked or (fitting or list(by_scale))[0]
+    raise SrdeployError(
+        f"{path} does not store its scale, and against bicubic it scores {table}. Add --scale."
+    )
+
+
+def _names(module: nn.Module, reading: Reading) -> dict[str, str]:
+    keys = [key.rpartition(".") for key in module.state_dict()]
+    own = list(dict.fromkeys(layer for layer, _, _ in keys))
+    if len(own) != len(reading.layers):
+        raise SrdeployError(
+            f"The checkpoint has {len(reading.layers)} layers, but {reading.model} at its sizes has "
+            f"{len(own)}. Use a whole file, or give its class as file.py:Name with --weights."
+        )
+    theirs = dict(zip(own, reading.layers, strict=True))
+    return {f"{layer}.{part}": f"{theirs[layer]}.{part}" for layer, _, part in keys}
