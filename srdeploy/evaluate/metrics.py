@@ -1,14 +1,17 @@
 """PSNR and SSIM under the protocol of the super-resolution papers."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 from skimage.metrics import structural_similarity
 
-from srdeploy.media.color import to_luma
+from srdeploy.media.color import LUMA_GAIN, STUDIO_OFFSET, to_luma
 from srdeploy.spec import Array, Floats
 
-PROTOCOL = "BT.601 studio-range luma, output rounded to 8 bits, a border of `scale` pixels left out"
+PROTOCOL = "BT.601 studio-range luma, 8-bit output, a border as wide as the scale left out"
 MAX_PSNR_DB = 100.0
 """What identical pictures score, so that means and JSON stay finite."""
 SSIM_WINDOW = 11
@@ -29,7 +32,8 @@ def psnr(a: Array, b: Array) -> float:
 def ssim(a: Array, b: Array) -> float:
     """Wang et al.'s SSIM between two planes on a 0-1 scale."""
     options = {"gaussian_weights": True, "sigma": 1.5, "use_sample_covariance": False}
-    return float(structural_similarity(a, b, data_range=1.0, **options))
+    # The mean is over the whole map, borders included, as in MATLAB's `ssim`.
+    return float(structural_similarity(a, b, data_range=1.0, full=True, **options)[1].mean())
 
 
 def displayed(planes: Floats) -> Floats:
@@ -37,13 +41,18 @@ def displayed(planes: Floats) -> Floats:
     return np.round(np.nan_to_num(planes).clip(0, 1) * 255) / np.float32(255)
 
 
-def scored_luma(planes: Floats, scale: int) -> Floats:
+def scored_luma(planes: Floats, scale: int, grey: bool) -> Floats:
     """The part of CHW planes that `PROTOCOL` compares."""
-    luma = planes[0] if len(planes) == 1 else to_luma(planes.transpose(1, 2, 0))[..., 0]
-    return luma[scale:-scale, scale:-scale]
+    luma = (planes if len(planes) == 1 else to_luma(planes))[0, scale:-scale, scale:-scale]
+    # Published figures take a greyscale file's values as luma, with no studio range.
+    return (luma - STUDIO_OFFSET[0]) / np.float32(LUMA_GAIN) if grey else luma
 
 
-def score(output: Floats, truth: Floats, scale: int) -> Score:
-    """Score CHW planes against the ground truth."""
-    a, b = scored_luma(displayed(output), scale), scored_luma(truth, scale)
-    return Score(psnr(a, b), ssim(a, b))
+def score(output: Floats, truth: Floats, scale: int, grey: bool, with_ssim: bool = True) -> Score:
+    """Score CHW planes against the ground truth. `grey` is the mode of the truth's file."""
+    a, b = scored_luma(displayed(output), scale, grey), scored_luma(truth, scale, grey)
+    return Score(psnr(a, b), ssim(a, b) if with_ssim else math.nan)
+
+
+def mean_score(scores: Sequence[Score]) -> Score:
+    return Score(fmean(s.psnr_db for s in scores), fmean(s.ssim for s in scores))
