@@ -1,0 +1,81 @@
+"""INT8 calibration: ranges, equalisation, rounding, then what each layer costs in quality."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from srdeploy.calibration.equalize import equalize
+from srdeploy.calibration.qdq import Calibration, Site, quantized, skip_input
+from srdeploy.calibration.ranges import LEVELS, channel_ranges
+from srdeploy.calibration.rounding import InputStatistics, round_plainly, storable
+from srdeploy.calibration.samples import Samples
+from srdeploy.errors import SrdeployError
+from srdeploy.graph.ops import Conv, constant
+from srdeploy.graph.probe import multiply_adds, reader, runner, tensor_shapes
+from srdeploy.progress import track
+
+MIN_INPUTS = 4
+"""A layer with fewer reads the picture itself, and has too little arithmetic to gain anything."""
+MACS_PER_SKIPPED_VALUE = 32
+MAX_NOISE_RUNS = 64
+NOISE_MACS = 1e12
+NOISE_CROPS = (2, 16)
+
+
+def candidates(model: ir.Model) -> list[Conv]:
+    """The layers that can be INT8. TensorRT has no INT8 kernel for a transposed convolution."""
+    convs = (Conv.read(node) for node in model.graph)
+    return [
+        c
+        for c in convs
+        if c and c.weight.shape[1] * c.group >= MIN_INPUTS and constant(c.input) is None
+    ]
+
+
+def calibrate(model: ir.Model, samples: Samples, weight_bits: int) -> Calibration:
+    model = model.clone()
+    tensors = list(dict.fromkeys(str(conv.input.name) for conv in candidates(model)))
+    if not tensors:
+        raise SrdeployError("The graph has no convolution that could run in INT8. Use --fp16.")
+    shapes = tensor_shapes(model, samples.crops[0].shape)
+    ranges = equalize(model, shapes, channel_ranges(model, tensors, samples))
+    scales = {name: float(storable(values.max() / LEVELS)) for name, values in ranges.items()}
+
+    convs, rng = candidates(model), np.random.default_rng(0)
+    statistics = [InputStatistics(conv) for conv in convs if conv.group == 1]
+    read = reader(model, [str(conv.input.name) for conv in convs if conv.group == 1] or tensors)
+    for crop in track([*samples.crops, *samples.extremes], "Measuring correlations"):
+        for layer, tensor in zip(statistics, read(crop), strict=False):
+            layer.add(tensor, rng)
+    layers = {str(c.node.name): round_plainly(c, weight_bits) for c in convs if c.group > 1}
+    for layer in track(statistics, "Rounding weights"):
+        scale = scales[str(layer.conv.input.name)]
+        layers[str(layer.conv.node.name)] = layer.quantize(scale, weight_bits)
+
+    macs, sites = multiply_adds(model, shapes), {}
+    for node in model.graph:
+        if node.name in layers:
+            sites[str(node.name)] = Site(macs[str(node.name)])
+        elif (skip := skip_input(node, scales)) and skip[0].name in layers:
+            values = np.prod(shapes[str(node.outputs[0].name)])
+            sites[str(node.name)] = Site(float(values * MACS_PER_SKIPPED_VALUE))
+    return with_noise(Calibration(model, scales, layers, sites, macs), samples)
+
+
+def with_noise(calibration: Calibration, samples: Samples) -> Calibration:
+    """Quantise one site at a time, or a few neighbours in a very deep network, and compare."""
+    names = list(calibration.sites)
+    groups = np.array_split(np.array(names), min(len(names), MAX_NOISE_RUNS))
+    affordable = NOISE_MACS / (len(groups) * sum(calibration.macs.values()))
+    crops = samples.crops[: int(np.clip(affordable, *NOISE_CROPS))]
+    expected = list(map(runner(calibration.model), crops))
+    sites = {}
+    for group in track(groups, "Weighing layers"):
+        run = runner(quantized(calibration, set(group.tolist())))
+        noise = np.mean(
+            [np.square(run(x) - y).mean() for x, y in zip(crops, expected, strict=True)]
+        )
+        for name in group.tolist():
+            sites[name] = replace(calibration.sites[name], noise=float(noise) / len(group))
+    return replace(calibration, sites=sites)

@@ -1,0 +1,87 @@
+"""Putting Q/DQ nodes where TensorRT and the CPU runtimes fuse them.
+
+Everything is symmetric, with one scale for an activation and one for each weight channel.
+Inputs are quantised and outputs are not, so an activation stays joined to its convolution.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from srdeploy.calibration.rounding import QuantizedLayer
+from srdeploy.graph.ops import Builder, joins_channels, made_by, operands, tidy, used_once
+
+
+@dataclass(frozen=True)
+class Site:
+    """A node that can read INT8: a convolution, or the skip input of a residual sum."""
+
+    worth: float
+    """Multiply-adds, or for a skip as many as its memory traffic costs."""
+    noise: float = 0.0
+    """The mean squared error that it adds to the output."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    model: ir.Model
+    """The equalised float graph."""
+    scales: dict[str, float]
+    """By tensor."""
+    layers: dict[str, QuantizedLayer]
+    sites: dict[str, Site]
+    macs: dict[str, int]
+    """Of all layers, INT8 or not."""
+
+    def share(self, chosen: Collection[str]) -> float:
+        return sum(self.macs.get(name, 0) for name in chosen) / max(1, sum(self.macs.values()))
+
+
+def skip_input(node: ir.Node, tensors: Collection[str]) -> tuple[ir.Node, int] | None:
+    """For a convolution plus one of `tensors`: the convolution, and the other input's index."""
+    if node.op_type == "Add":
+        for index, value in enumerate(operands(node)):
+            conv = made_by(operands(node)[1 - index], "Conv")
+            if conv is not None and value.name in tensors:
+                return conv, index
+    return None
+
+
+def quantized(calibration: Calibration, chosen: Collection[str]) -> ir.Model:
+    """A copy of the graph with the `chosen` sites in INT8."""
+    model, scales = calibration.model.clone(), calibration.scales
+    rounded: dict[tuple[ir.Value, float], ir.Value] = {}
+
+    def round_trip(value: ir.Value, scale: float, build: Builder) -> ir.Value:
+        if (value, scale) not in rounded:
+            grid = (
+                build.constant(np.array(scale, np.float32)),
+                build.constant(np.zeros((), np.int8)),
+            )
+            integers = build.op("QuantizeLinear", value, *grid)
+            rounded[value, scale] = build.op("DequantizeLinear", integers, *grid)
+        return rounded[value, scale]
+
+    for node in [node for node in model.graph if node.name in chosen]:
+        build = Builder(node)
+        skip = skip_input(node, scales)
+        source = operands(node)[skip[1] if skip else 0]
+        node.replace_input_with(
+            skip[1] if skip else 0, round_trip(source, scales[str(source.name)], build)
+        )
+        if layer := calibration.layers.get(str(node.name)):
+            zeros = np.zeros(len(layer.weight), np.int8)
+            node.replace_input_with(
+                1, build.op("DequantizeLinear", layer.weight, layer.weight_scale, zeros, axis=0)
+            )
+            build.set_input(node, 2, layer.bias)
+
+    # Rounding a concatenation's parts to its own scale changes no value, and lets it copy INT8.
+    for value, scale in list(rounded):
+        concat = value.producer()
+        if concat is not None and joins_channels(concat) and used_once(value):
+            for index, part in enumerate(operands(concat)):
+                concat.replace_input_with(index, round_trip(part, scale, Builder(concat)))
+    return tidy(model)
