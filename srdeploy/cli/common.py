@@ -5,9 +5,8 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-import typer
 from rich import box
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -19,12 +18,6 @@ from srdeploy.errors import SrdeployError
 from srdeploy.files import atomic
 
 LATEST = Path(".srdeploy-latest")
-
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on standard output.")]
-Output = Annotated[Path | None, typer.Option("--output", "-o", help="Where to write the result.")]
-EngineFile = Annotated[
-    Path | None, typer.Argument(help="An engine. Default: the latest built in this folder.")
-]
 
 # Markup is off so that names with brackets stay text.
 out = Console(markup=False, highlight=False, emoji=False)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from srdeploy.errors import SrdeployError
 from srdeploy.media.color import to_planes
-from srdeploy.media.images import list_pictures, read_pixels
+from srdeploy.media.folders import list_data_set
+from srdeploy.media.images import read_pixels
 from srdeploy.media.resize import crop_to_multiple, reduce, taps
 from srdeploy.progress import track
 from srdeploy.spec import Array, Color
@@ -30,14 +31,17 @@ class Pictures:
     validation: list[Array]
 
 
-def load_pictures(folders: Sequence[Path]) -> Pictures:
-    paths = [path for folder in folders for path in list_pictures(folder)]
+def load_pictures(folders: Sequence[Path], scale: int) -> Pictures:
+    paths = [path for folder in folders for path in list_data_set(folder, scale)[0]]
     if len(paths) < 2:
         raise SrdeployError(
-            f"{paths[0].parent} holds one picture, but training needs at least two, because one "
-            "is kept for validation. Add pictures."
+            f"The data holds {len(paths)} high-resolution pictures, but training needs at least "
+            "two, because one is kept for validation. Add pictures."
         )
     pictures = [read_pixels(path) for path in track(paths, "Reading pictures")]
+    for path, picture in zip(paths, pictures, strict=True):
+        if min(picture.shape[:2]) < 2 * scale:
+            raise SrdeployError(f"{path} is under {2 * scale} pixels on a side. Remove it.")
     held = range(0, len(paths), max(VALIDATION_EVERY, len(paths) // MAX_VALIDATION_PICTURES))
     return Pictures(
         training=[picture for i, picture in enumerate(pictures) if i not in held],
@@ -47,7 +51,7 @@ def load_pictures(folders: Sequence[Path]) -> Pictures:
 
 def validation_pair(picture: Array, scale: int, color: Color) -> tuple[Tensor, Tensor]:
     """Low and high resolution NCHW planes of one whole picture."""
-    high = crop_to_multiple(picture, scale)
+    high = crop_to_multiple(picture, 2 * scale)  # Some networks need an even input.
     return (
         torch.from_numpy(to_planes(reduce(high, scale), color))[None],
         torch.from_numpy(to_planes(high, color))[None],

@@ -1,0 +1,31 @@
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from srdeploy.calibration import div2k
+from srdeploy.cli import options as o
+from srdeploy.cli.common import print_json, say
+
+
+class Split(StrEnum):
+    VALID = "valid"
+    TRAIN = "train"
+
+
+def data(
+    split: Annotated[
+        Split, Option(help="valid (100 pictures) is enough to calibrate on; train has 800.")
+    ] = Split.VALID,
+    output: Annotated[Path, Option("--output", "-o", help="The folder to put it in.")] = Path(
+        "DIV2K"
+    ),
+    url: Annotated[str, Option(help="Where the publisher's zip files are.")] = div2k.PUBLISHER,
+    json: o.Json = False,
+) -> None:
+    """Download DIV2K from its publisher (academic use only). Run it again to resume."""
+    folder = div2k.fetch(split, output, url)
+    if json:
+        return print_json({"folder": folder})
+    say(f"DIV2K is in {folder}. Give that folder to --calib or --data.")

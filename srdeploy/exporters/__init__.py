@@ -1,0 +1,1 @@
+"""Making checked ONNX files, and running what they were made from."""

@@ -1,0 +1,158 @@
+"""Other tools' ONNX files, brought to the form of our own exports."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from srdeploy.errors import SrdeployError
+from srdeploy.exporters.check import OPSET, runs, second_size, size_multiple
+from srdeploy.files import sha256
+from srdeploy.graph.fp16 import FLOAT, HALF, to_fp32
+from srdeploy.graph.frames import INPUT, OUTPUT, unwrap
+from srdeploy.graph.geometry import halo_and_alignment
+from srdeploy.graph.metadata import read_description, read_graph
+from srdeploy.graph.ops import QDQ, Builder, apply, set_input_shape, tidy
+from srdeploy.graph.probe import runner
+from srdeploy.graph.rules.shuffles import reshaped_shuffle
+from srdeploy.graph.rules.subpixel import enlarge
+from srdeploy.media.resize import interpolate, phase_kernels
+from srdeploy.models.measure import Run, observe
+from srdeploy.progress import log
+from srdeploy.spec import Array, Color, ModelOptions, ModelSpec, Size, Source
+
+
+class Original:
+    """The file's own graph, changed only in the shapes that it declares."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.model = path, read_graph(path)
+        if description := read_description(self.model, path):
+            self.model = unwrap(self.model, description.spec)
+        graph = self.model.graph
+        passes.RemoveInitializersFromInputsPass()(self.model)
+        if (len(graph.inputs), len(graph.outputs)) != (1, 1):
+            raise SrdeployError(
+                f"{path} has {len(graph.inputs)} inputs and {len(graph.outputs)} outputs, but one "
+                "of each is needed. Export only the enlarged picture."
+            )
+        source = graph.inputs[0]
+        dims = [n if isinstance(n, int) and n > 0 else None for n in source.shape or [None] * 4]
+        if source.dtype not in (FLOAT, HALF) or len(dims) != 4 or dims[1] not in (None, 1, 3):
+            raise SrdeployError(
+                f"{path} takes {source.dtype} {source.shape}, but float NCHW with 1 or 3 channels "
+                "is needed. Export it in that form."
+            )
+        if any(node.op_type in QDQ or "QLinear" in node.op_type for node in graph):
+            raise SrdeployError(
+                f"{path} is already quantised. Give the float graph that it came from."
+            )
+        self.half = any(v.dtype == HALF for v in (source, *graph.initializers.values()))
+        self.batch, self.dtype = dims[0] or 1, source.dtype.numpy()
+        self.colors = [color for color in Color if dims[1] in (None, color.channels)]
+        self.size = Size(dims[3], dims[2]) if dims[2] and dims[3] else None
+        # Exporters often give the output the input's dimension names, which runtimes believe.
+        names = ("batch", "channels", "height", "width")
+        set_input_shape(self.model, [n or name for n, name in zip(dims, names, strict=True)])
+        self._run = runner(self.model)
+
+    def run(self, batch: Array) -> Array:
+        results = [
+            self._run(one[None].repeat(self.batch, 0).astype(self.dtype))[0] for one in batch
+        ]
+        return np.stack(results).astype(np.float32)
+
+    def as_reference(self, source: Source, scale: int) -> Run:
+        peak, kernels = np.float32(source.options["value_range"]), phase_kernels(scale)
+
+        def run(batch: Array) -> Array:
+            if source.options["needs_enlarging"]:
+                batch = np.stack([interpolate(one, kernels, kernels) for one in batch])
+            return self.run(batch * peak) / peak
+
+        return run
+
+    def input_size(self, source: Source, scale: int) -> Size | None:
+        """The one low-resolution size that the file takes, if it is fixed."""
+        if self.size is None or not source.options["needs_enlarging"]:
+            return self.size
+        if self.size.width % scale or self.size.height % scale:
+            raise SrdeployError(
+                f"{self.path} takes only {self.size}, which is no multiple of {scale}. Export it "
+                "with dynamic sizes."
+            )
+        return Size(self.size.width // scale, self.size.height // scale)
+
+
+def from_onnx(original: Original, options: ModelOptions) -> tuple[ir.Model, ModelSpec, Source]:
+    path = original.path
+    if options != ModelOptions(options.scale, value_range=options.value_range):
+        raise SrdeployError(
+            f"{path} has its own weights and layers. Give only --scale or --value-range."
+        )
+    seen = observe(
+        original.run, path.name, original.colors, options.scale, options.value_range, original.size
+    )
+    fed = {"value_range": seen.value_range, "needs_enlarging": seen.needs_enlarging}
+    source = Source("onnx", str(path.resolve()), sha256=sha256(path), options=fed)
+    spec = ModelSpec(path.stem, seen.scale, seen.color)
+
+    model = _current_opset(original.model, path)
+    to_fp32(model)
+    apply(model, [reshaped_shuffle])
+    graph, build = model.graph, Builder(model.graph, "adapt")
+    graph.inputs[0].name, graph.outputs[0].name = (
+        build.name("original/in"),
+        build.name("original/out"),
+    )
+    for taken in ir.convenience.create_value_mapping(graph).values():
+        if taken.name in (INPUT, OUTPUT):
+            taken.name = build.name("original/inner")
+    x = low = ir.val(INPUT, FLOAT)
+    high = graph.outputs[0]
+    if seen.needs_enlarging:
+        kernels = phase_kernels(spec.scale)
+        x = enlarge(build, x, np.eye(spec.color.channels), kernels, kernels)
+    if seen.value_range != 1:
+        peak = np.array(seen.value_range, np.float32)
+        x, high = build.op("Mul", x, peak), build.op("Div", high, peak)
+    graph.inputs[0].replace_all_uses_with(x)
+    graph.inputs[0], graph.outputs[0] = low, high
+    high.name, high.dtype = OUTPUT, FLOAT
+    set_input_shape(model, ["batch", spec.color.channels, "height", "width"])
+
+    if (size := original.input_size(source, spec.scale)) is None:
+        spec = replace(spec, size_multiple=size_multiple(runner(model), spec))
+    elif reach := halo_and_alignment(model):
+        # Nothing in the graph depends on the size, so only its declaration was fixed.
+        spec = replace(spec, size_multiple=reach[1])
+    if size and not (reach and runs(runner(model), spec, second_size(spec))):
+        log.warning("The size is frozen at %s, because the graph has it built in.", size)
+        spec = replace(spec, frozen_size=size, size_multiple=1)
+    batched = not spec.frozen_size and (original.batch == 1 and _takes_batches(model, spec))
+    return model, replace(spec, batched=batched), source
+
+
+def _takes_batches(model: ir.Model, spec: ModelSpec) -> bool:
+    run = runner(model)
+    return runs(lambda low: run(low.repeat(2, 0))[1:], spec, second_size(spec))
+
+
+def _current_opset(model: ir.Model, path: Path) -> ir.Model:
+    model, version = model.clone(), model.opset_imports.get("", OPSET)
+    model.ir_version = 10
+    model.metadata_props.clear()
+    if version < OPSET:
+        try:
+            model = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), OPSET))
+        except (RuntimeError, onnx.version_converter.ConvertError) as error:
+            raise SrdeployError(
+                f"{path} has opset {version} and does not convert to {OPSET} ({error}). Export it "
+                "again with a current exporter."
+            ) from error
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    passes.NameFixPass()(model)
+    return tidy(model)

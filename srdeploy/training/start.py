@@ -1,0 +1,44 @@
+"""The network that a run starts from: seeded, or a checkpoint to fine-tune."""
+
+from pathlib import Path
+from typing import Any
+
+from srdeploy.errors import SrdeployError
+from srdeploy.models import create
+from srdeploy.models.load import read_network
+from srdeploy.models.recognised import Recognised
+from srdeploy.progress import log
+from srdeploy.spec import ModelOptions
+from srdeploy.training.recipe import Recipe
+
+
+def starting_network(recipe: Recipe, init: Path | None, sizes: dict[str, Any]) -> Recognised:
+    """A checkpoint of another scale gives every tensor that still fits."""
+    if init is None:
+        return Recognised(
+            create(recipe.model, recipe.scale, recipe.seed, **sizes),
+            recipe.model,
+            recipe.scale,
+            sizes,
+        )
+    try:
+        found = read_network(init, ModelOptions(recipe.scale))
+    except SrdeployError:
+        found = read_network(init, ModelOptions())
+    if isinstance(found, dict) or not recipe.model.startswith(found.model):
+        held = "no built-in network" if isinstance(found, dict) else found.model
+        raise SrdeployError(f"{init} holds {held}, not {recipe.model}. Give a matching --init.")
+    if found.scale == recipe.scale:
+        return found
+    sizes = {key: value for key, value in found.sizes.items() if key != "levels"}
+    network, theirs = (
+        create(found.model, recipe.scale, recipe.seed, **sizes),
+        found.module.state_dict(),
+    )
+    own = network.state_dict()
+    fitting = {k: v for k, v in theirs.items() if k in own and own[k].shape == v.shape}
+    network.load_state_dict(fitting, strict=False)
+    log.info(
+        "%s is x%d: %d of %d tensors are taken from it.", init, found.scale, len(fitting), len(own)
+    )
+    return Recognised(network, found.model, recipe.scale, sizes)
