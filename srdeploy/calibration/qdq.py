@@ -78,10 +78,10 @@ def quantized(calibration: Calibration, chosen: Collection[str]) -> ir.Model:
             )
             build.set_input(node, 2, layer.bias)
 
-    # Rounding a concatenation's parts to its own scale changes no value, and lets it copy INT8.
+    # Rounding ahead of a node that only moves values changes none of them, and lets it move INT8.
     for value, scale in list(rounded):
-        concat = value.producer()
-        if concat is not None and joins_channels(concat) and used_once(value):
-            for index, part in enumerate(operands(concat)):
-                concat.replace_input_with(index, round_trip(part, scale, Builder(concat)))
+        mover = value.producer()
+        if mover and (joins_channels(mover) or mover.op_type == "DepthToSpace") and used_once(value):
+            for index, part in enumerate(operands(mover)):
+                mover.replace_input_with(index, round_trip(part, scale, Builder(mover)))
     return tidy(model)

@@ -28,6 +28,7 @@ class Traits:
     plans_for_largest_size: bool = False
     """It reserves memory for the top of its size range, so that range must be modest."""
     fuses_prelu: bool = True
+    slow_shuffles: bool = False
     runs_strips: bool = True
     """It copes with a graph of many small nodes."""
 
@@ -44,7 +45,7 @@ BACKENDS = {
         fuses_prelu=False,
     ),
     "openvino": Traits(
-        ".xml", ("openvino",), "pip install openvino", (CPU,), (CPU,), separate_weights=True
+        ".xml", ("openvino",), "pip install openvino", (CPU,), (CPU,), separate_weights=True, slow_shuffles=True
     ),
     "onnxruntime": Traits(
         ".onnx", ("onnxruntime",), "pip install onnxruntime", (CUDA, CPU), (CPU,)

@@ -57,17 +57,17 @@ class OnnxRuntimeRunner:
             options = _options()
             options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
             session = _session(self._engine, self._device, options)
-            for _ in range(runs):
+            for _ in range(runs + 1):
                 session.run(None, {self._input: batch})
             events = json.loads(Path(session.end_profiling()).read_bytes())
+        kernels = [event for event in events if event["name"].endswith("_kernel_time")]
         return [
             LayerTime(
                 event["name"].removesuffix("_kernel_time"),
                 event["args"]["op_name"],
                 event["dur"] / 1000 / runs,
             )
-            for event in events
-            if event["name"].endswith("_kernel_time")
+            for event in kernels[len(kernels) // (runs + 1) :]  # The first run also allocates.
         ]
 
     def close(self) -> None:

@@ -44,14 +44,19 @@ class OpenVinoRunner:
 
     def profile(self, batch: Array, runs: int) -> list[LayerTime]:
         request = self._compile(SETTINGS | {"PERF_COUNT": "YES"})
+
+        def totals(count: int) -> list[float]:
+            return [i.real_time.total_seconds() * 1e3 * count for i in request.profiling_info]
+
+        # The counters are means since the start, and the first run also allocates.
+        self._infer(request, batch)
+        first = totals(1)
         for _ in range(runs):
             self._infer(request, batch)
         return [
-            LayerTime(
-                i.node_name, f"{i.node_type} {i.exec_type}", i.real_time.total_seconds() * 1e3
-            )
-            for i in request.profiling_info
-            if i.real_time
+            LayerTime(i.node_name, f"{i.node_type} {i.exec_type}", max(0, total - cold) / runs)
+            for i, cold, total in zip(request.profiling_info, first, totals(runs + 1), strict=True)
+            if total
         ]
 
     def close(self) -> None:

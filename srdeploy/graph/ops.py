@@ -18,6 +18,7 @@ UNARY = HOMOGENEOUS | {
 }
 BINARY = frozenset({"Add", "Sub", "Mul", "Div", "Max", "Min", "Pow"})
 QDQ = frozenset({"QuantizeLinear", "DequantizeLinear"})
+TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 def constant(value: ir.Value | None) -> Array | None:

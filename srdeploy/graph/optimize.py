@@ -42,3 +42,10 @@ def optimize(model: ir.Model) -> int:
     """Rewrite an FP32 graph in place, and count the rewrites."""
     tidy(model)
     return sum(apply(model, stage) + apply(model, CLEAN_UP) for stage in STAGES)
+
+
+def for_int8(model: ir.Model) -> ir.Model:
+    """A copy in the form that suits INT8."""
+    model = model.clone()
+    apply(model, [narrow_output.taps_into_block])
+    return model

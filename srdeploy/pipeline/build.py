@@ -24,6 +24,7 @@ from srdeploy.exporters.reference import Reference, find_reference
 from srdeploy.files import refuse_overwrite, sha256, staging_folder
 from srdeploy.graph.frames import unwrap
 from srdeploy.graph.metadata import Description, read_description, read_graph
+from srdeploy.graph.optimize import for_int8
 from srdeploy.media.folders import list_pictures
 from srdeploy.pipeline.arguments import PathName, SizeName, choice, optional_path, optional_size
 from srdeploy.pipeline.candidates import Candidate, compile_all, compile_forms, race, shape_range
@@ -99,8 +100,10 @@ def build_engine(
             shapes = shape_range(spec, targets[0], None, None, None)
             return judge.check(compile_forms(model, description, targets[0], shapes, folder)[0])
 
-        converted = Converted(graph.model)
+        converted, rivals = Converted(graph.model), []
         if calibrating and bits:
+            rivals = _float_rivals(graph, description, ranges, folder)
+            graph.use(for_int8(graph.model))
             on_gpu = targets[0].device is Device.CUDA
             converted = as_int8(
                 graph, measure, weight_bits=bits, rest_in_fp16=on_gpu, distilled=distil
@@ -108,7 +111,6 @@ def build_engine(
         elif calibrating:
             converted = as_fp16(graph)
         candidates = compile_all(converted.model, description, ranges, folder)
-        rivals = _float_rivals(graph, description, ranges, folder) if calibrating and bits else []
         winner, validation, trials = _select(candidates, rivals, graph, judge)
 
         path, layers = outputs[winner.target], layer_table(converted, graph.macs)

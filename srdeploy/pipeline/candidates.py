@@ -19,12 +19,13 @@ from srdeploy.graph.frames import wrap
 from srdeploy.graph.metadata import Description, write_graph
 from srdeploy.graph.ops import apply, set_input_shape
 from srdeploy.graph.rules.activations import prelu_as_arithmetic
+from srdeploy.graph.rules.shuffles import channels_last_shuffle
 from srdeploy.graph.rules.strips import run_in_strips
 from srdeploy.pipeline.load import LoadedEngine, simulate
 from srdeploy.progress import log
 from srdeploy.spec import Device, ModelSpec, ShapeRange, Size
 
-WHOLE, STRIPS = "whole", "strips"
+AS_EXPORTED, SHUFFLES, STRIPS = "as exported", "channels-last shuffles", "strips"
 PLANNED_ELEMENTS = 2**29
 PLANNED_SIZES = (Size(1920, 1080), Size(1280, 720), Size(960, 540), Size(480, 270), Size(240, 135))
 MAX_WHOLE_ELEMENTS = 2**28
@@ -95,18 +96,7 @@ def compile_forms(
     model = wrap(core, spec)
     if not target.traits.fuses_prelu:
         apply(model, [prelu_as_arithmetic])
-    forms = {WHOLE: model.clone()}
-    if shapes.fixed:
-        batch: int | str = "batch" if shapes.max_batch > 1 else 1
-        set_input_shape(forms[WHOLE], [batch, *spec.shape(shapes.opt)[1:]])
-        if (
-            target.device is Device.CPU
-            and target.traits.runs_strips
-            and run_in_strips(strips := forms[WHOLE].clone())
-        ):
-            forms = {STRIPS: strips} | (
-                forms if shapes.opt.pixels * spec.widest <= MAX_WHOLE_ELEMENTS else {}
-            )
+    forms = _forms(model, spec, target, shapes) if shapes.fixed else {AS_EXPORTED: model}
     candidates = []
     for form, graph in forms.items():
         path = Path(tempfile.mkdtemp(dir=folder)) / f"engine{target.traits.suffix}"
@@ -118,6 +108,20 @@ def compile_forms(
         )
         source.unlink()
     return candidates
+
+
+def _forms(model: ir.Model, spec: ModelSpec, target: Target, shapes: ShapeRange) -> dict[str, ir.Model]:
+    """The ways to compute the graph at a fixed size that may be fastest on this target."""
+    batch: int | str = "batch" if shapes.max_batch > 1 else 1
+    fixed = set_input_shape(model.clone(), [batch, *spec.shape(shapes.opt)[1:]])
+    forms, traits = {AS_EXPORTED: fixed}, target.traits
+    if traits.slow_shuffles and apply(shuffled := fixed.clone(), [channels_last_shuffle]):
+        forms[SHUFFLES] = shuffled
+    if target.device is Device.CPU and traits.runs_strips and run_in_strips(strips := fixed.clone()):
+        apply(strips, [channels_last_shuffle] if traits.slow_shuffles else [])
+        too_wide = shapes.opt.pixels * spec.widest > MAX_WHOLE_ELEMENTS
+        return {STRIPS: strips} | ({} if too_wide else forms)
+    return forms
 
 
 def compile_all(

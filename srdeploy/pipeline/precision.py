@@ -31,19 +31,18 @@ DISTILLED_NOISE = 2.0
 """Distillation is tried on sites with this many times the noise that held without it."""
 
 
-@dataclass
 class FloatGraph:
     """A graph on float planes, with what is needed to calibrate it."""
 
-    model: ir.Model
-    spec: ModelSpec
-    calib: Path | None
-    calib_frames: bool
+    def __init__(self, model: ir.Model, spec: ModelSpec, calib: Path | None, calib_frames: bool) -> None:
+        self.spec, self.calib, self.calib_frames = spec, calib, calib_frames
+        self.use(model)
 
-    def __post_init__(self) -> None:
+    def use(self, model: ir.Model) -> None:
+        """Take an equal graph in place of this one, keeping the samples."""
         size = second_size(self.spec)
-        shapes = tensor_shapes(self.model, self.spec.shape(size))
-        self.macs = multiply_adds(self.model, shapes)
+        shapes = tensor_shapes(model, self.spec.shape(size))
+        self.model, self.macs = model, multiply_adds(model, shapes)
         self.macs_per_pixel = max(1.0, sum(self.macs.values()) / size.pixels)
         self._elements_per_pixel = sum(map(math.prod, shapes.values())) / size.pixels
 

@@ -7,6 +7,7 @@ from srdeploy.graph.ops import (
     Builder,
     Conv,
     attribute,
+    made_by,
     nearest_factor,
     pointwise_input,
 )
@@ -50,6 +51,22 @@ def block_of_pixels(node: ir.Node, build: Builder) -> ir.Value | None:
     bias = np.tile(conv.bias, block**2)
     phases = build.conv(conv.input, weight, bias, pads=conv.pads, strides=(block, block))
     return build.shuffle(phases, block)
+
+
+def taps_into_block(node: ir.Node, build: Builder) -> ir.Value | None:
+    """Undo `taps_then_shifts` under a large block, for INT8, where arithmetic is cheap.
+
+    That saves writing the taps, and rounding them.
+    """
+    block = Conv.read(node)
+    taps = block and Conv.read_plain(made_by(block.input, "Conv"))
+    if block is None or taps is None or taps.radius or taps.bias.any() or block.group != 1:
+        return None
+    if block.strides != (4, 4) or len(block.weight) > LANES or len(taps.weight) > MAX_TAPS:
+        return None
+    weight = np.einsum("otyx,ti->oiyx", block.weight, taps.weight[:, :, 0, 0])
+    name = str(taps.node.name).removesuffix("/taps") + "/block"
+    return build.node("Conv", [taps.input, weight, block.bias], dict(node.attributes), name=name).outputs[0]
 
 
 def _size_multiple(value: ir.Value) -> int:

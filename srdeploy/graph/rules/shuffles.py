@@ -1,12 +1,14 @@
-"""Pixel shuffles in the one form that every runtime has a fast kernel for."""
+"""Pixel shuffles in the forms that runtimes have fast kernels for."""
 
 import numpy as np
 import onnx_ir as ir
 
-from srdeploy.graph.ops import Builder, Conv, attribute, channels, made_by, operands
+from srdeploy.graph.ops import TO_FIRST, TO_LAST, Builder, Conv, attribute, channels, made_by, operands
 
 SHUFFLE = (0, 1, 4, 2, 5, 3)
 UNSHUFFLE = (0, 1, 3, 5, 2, 4)
+LONG_RUN = 32
+"""Values in a row, from which a Gather's block copies beat a Transpose."""
 
 
 def reshaped_shuffle(node: ir.Node, build: Builder) -> ir.Value | None:
@@ -47,6 +49,27 @@ def phase_major_shuffle(node: ir.Node, build: Builder) -> ir.Value | None:
     build.set_input(conv.node, 1, conv.weight[order])
     build.set_input(conv.node, 2, conv.bias[order])
     return build.shuffle(conv.node.outputs[0], factor)
+
+
+def channels_last_shuffle(node: ir.Node, build: Builder) -> ir.Value | None:
+    """For runtimes that keep channels last but shuffle value by value: move whole runs instead."""
+    if node.op_type != "DepthToSpace" or attribute(node, "mode", "DCR") != "DCR":
+        return None
+    x, factor = operands(node)[0], attribute(node, "blocksize")
+    if x.shape is None or not x.shape.is_static():
+        return None
+    batch, count, height, width = x.shape.numpy()
+    run, large = count // factor, (height * factor, width * factor)
+    last = build.op("Transpose", x, perm=TO_LAST)
+    if run >= LONG_RUN:
+        runs = build.op("Reshape", last, np.array([batch * height, width * factor, run]))
+        rows = build.op("Gather", runs, np.arange(width * factor).reshape(-1, factor).T.ravel(), axis=1)
+    else:
+        runs = build.op("Reshape", last, np.array([batch * height, width, factor, run]))
+        rows = build.op("Transpose", runs, perm=[0, 2, 1, 3])
+    if run == factor:
+        return build.op("Reshape", rows, np.array([batch, 1, *large]))
+    return build.op("Transpose", build.op("Reshape", rows, np.array([batch, *large, -1])), perm=TO_FIRST)
 
 
 def _agree(

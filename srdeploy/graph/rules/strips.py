@@ -7,8 +7,11 @@ import onnx_ir as ir
 
 from srdeploy.graph.ops import (
     QDQ,
+    TO_FIRST,
+    TO_LAST,
     Builder,
     attribute,
+    constant,
     operands,
     pointwise_input,
     replace,
@@ -16,7 +19,7 @@ from srdeploy.graph.ops import (
     used_once,
 )
 
-STRIP_ELEMENTS = 2**20
+STRIP_ELEMENTS = 2**21
 MAX_STRIPS = 512
 MIN_WIDENING = 4
 
@@ -41,16 +44,26 @@ def run_in_strips(model: ir.Model) -> int:
         strips = min(height, MAX_STRIPS, widest // STRIP_ELEMENTS)
         rows = np.array([len(part) for part in np.array_split(range(height), strips)])
         build, results = Builder(chain[-1]), []
-        for strip in build.node("Split", [source, rows], {"axis": 2}, strips).outputs:
-            previous = source
+        # With channels last a strip is one block of memory, so cutting copies nothing.
+        last = build.op("Transpose", source, perm=TO_LAST)
+        for strip in build.node("Split", [last, rows], {"axis": 1}, strips).outputs:
+            strip, previous = build.op("Transpose", strip, perm=TO_FIRST), source
             for node in chain:
-                strip = build.like(node, [strip if v is previous else v for v in node.inputs])
-                previous = node.outputs[0]
+                inputs = [strip if v is previous else _own_copy(v, build) for v in node.inputs]
+                strip, previous = build.like(node, inputs), node.outputs[0]
             results.append(strip)
         replace(result, build.op("Concat", *results, axis=2))
         count += 1
     tidy(model)
     return count
+
+
+def _own_copy(value: ir.Value | None, build: Builder) -> ir.Value | None:
+    """Of weights or a constant. OpenVINO does not fuse layers that share theirs."""
+    if (array := constant(value)) is not None:
+        return build.constant(array)
+    node = value and value.producer()
+    return node and build.like(node, [_own_copy(part, build) for part in node.inputs])
 
 
 def _shape(value: ir.Value) -> tuple[int, ...]:
@@ -75,9 +88,10 @@ def _chains(graph: ir.Graph) -> list[list[ir.Node]]:
 def _per_pixel(node: ir.Node) -> bool:
     if node.op_type != "Conv":
         return node.op_type in QDQ
-    kernel = operands(node)[1].shape
+    kernel, maker = operands(node)[1].shape, operands(node)[1].producer()
     return (
-        kernel is not None
+        (maker is None or maker.op_type in QDQ)
+        and kernel is not None
         and tuple(kernel[2:]) == (1, 1)
         and not any(attribute(node, "pads", ()))
         and set(attribute(node, "strides", (1,))) == {1}
