@@ -13,6 +13,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 if TYPE_CHECKING:
     from srdeploy.pipeline.bench import bench
     from srdeploy.pipeline.build import build_engine
+    from srdeploy.pipeline.bundle import bundle
     from srdeploy.pipeline.deploy import deploy
     from srdeploy.pipeline.export import export
     from srdeploy.pipeline.load import load
@@ -24,6 +25,7 @@ __all__ = [
     "SrdeployError",
     "bench",
     "build_engine",
+    "bundle",
     "deploy",
     "export",
     "load",

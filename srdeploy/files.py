@@ -3,7 +3,7 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -35,6 +35,24 @@ def atomic(output: Path) -> Iterator[Path]:
         draft = folder / output.name
         yield draft
         os.replace(draft, output)
+
+
+@contextmanager
+def atomic_folder(output: Path, replaceable: Collection[str]) -> Iterator[Path]:
+    """A folder to fill, which then becomes `output`. That may hold only `replaceable` files."""
+    if output.is_file() or Path.cwd().is_relative_to(output.resolve()):
+        raise SrdeployError(f"{output} is a file or the current folder. Name a new folder.")
+    for path in output.rglob("*"):
+        if not path.is_dir() and path.relative_to(output).as_posix() not in replaceable:
+            raise SrdeployError(
+                f"{output} holds {path.name}, which would be lost. Name a new folder."
+            )
+    with staging_folder(output.resolve().with_name(f"{output.resolve().name}.new")) as staging:
+        (draft := staging / "new").mkdir()
+        yield draft
+        if output.exists():
+            output.resolve().rename(staging / "old")
+        draft.rename(output.resolve())
 
 
 def require_file(path: Path, what: str) -> None:

@@ -69,7 +69,7 @@ def distil(
         [{"params": list(learned[k].values()), "lr": r} for k, r in RATES.items()]
     )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    rng, inputs = np.random.default_rng(0), [*samples.crops, *samples.extremes]
+    rng, inputs = np.random.default_rng(0), [*samples.crops, *samples.patterns.values()]
     for _ in track(range(steps), "Distilling"):
         optimizer.zero_grad()
         for index in rng.integers(len(inputs), size=CROPS_PER_STEP):

@@ -28,8 +28,13 @@ FIXED = 0
 """The channel that stands for all those whose scale may not change."""
 
 
-def equalize(model: ir.Model, shapes: Shapes, ranges: dict[str, Array]) -> dict[str, Array]:
-    """Rescale the graph's convolutions in place, exactly, and return the ranges after that."""
+def equalize(
+    model: ir.Model, shapes: Shapes, ranges: dict[str, Array], worth: dict[str, float]
+) -> dict[str, Array]:
+    """Rescale the graph's convolutions in place, exactly, and return the ranges after that.
+
+    `worth` is the multiply-adds that read each tensor.
+    """
     ids, count = {}, FIXED + 1
     for name, shape in shapes.items():
         if len(shape) == 4:
@@ -44,12 +49,16 @@ def equalize(model: ir.Model, shapes: Shapes, ranges: dict[str, Array]) -> dict[
         coo_array((np.ones(len(a)), (a, b)), (count, count)), False
     )
 
-    # Each group of tied channels grows until one of them is its tensor's loudest.
-    loudness = np.zeros(groups)
+    # Tied channels share one gain. The tensors that feed the most arithmetic decide it, since
+    # the others can stay in float at little cost.
+    total, votes = np.zeros(groups), np.zeros(groups)
     for name, values in ranges.items():
-        np.maximum.at(loudness, group[ids[name]], np.maximum(values / values.max(), 1 / MAX_GAIN))
-    loudness[loudness == 0] = loudness[group[FIXED]] = 1
-    gain = {name: 1 / loudness[group[channels]] for name, channels in ids.items()}
+        wanted = np.minimum(values.max() / values, MAX_GAIN)
+        np.add.at(total, group[ids[name]], worth[name] ** 2 * np.log(wanted))
+        np.add.at(votes, group[ids[name]], worth[name] ** 2)
+    gains = np.exp(total / np.maximum(votes, 1e-30))
+    gains[group[FIXED]] = 1
+    gain = {name: gains[group[channels]] for name, channels in ids.items()}
 
     for node in model.graph:
         if conv := _dense(node):

@@ -39,13 +39,16 @@ def calibrate(model: ir.Model, samples: Samples, weight_bits: int) -> Calibratio
     if not tensors:
         raise SrdeployError("The graph has no convolution that could run in INT8. Use --fp16.")
     shapes = tensor_shapes(model, samples.crops[0].shape)
-    ranges = equalize(model, shapes, channel_ranges(model, tensors, samples))
+    macs, worth = multiply_adds(model, shapes), dict.fromkeys(tensors, 0.0)
+    for conv in candidates(model):
+        worth[str(conv.input.name)] += macs[str(conv.node.name)]
+    ranges = equalize(model, shapes, channel_ranges(model, tensors, samples), worth)
     scales = {name: float(storable(values.max() / LEVELS)) for name, values in ranges.items()}
 
     convs, rng = candidates(model), np.random.default_rng(0)
     statistics = [InputStatistics(conv) for conv in convs if conv.group == 1]
     read = reader(model, [str(conv.input.name) for conv in convs if conv.group == 1] or tensors)
-    for crop in track([*samples.crops, *samples.extremes], "Measuring correlations"):
+    for crop in track([*samples.crops, *samples.patterns.values()], "Measuring correlations"):
         for layer, tensor in zip(statistics, read(crop), strict=False):
             layer.add(tensor, rng)
     layers = {str(c.node.name): round_plainly(c, weight_bits) for c in convs if c.group > 1}
@@ -53,7 +56,7 @@ def calibrate(model: ir.Model, samples: Samples, weight_bits: int) -> Calibratio
         scale = scales[str(layer.conv.input.name)]
         layers[str(layer.conv.node.name)] = layer.quantize(scale, weight_bits)
 
-    macs, sites = multiply_adds(model, shapes), {}
+    sites = {}
     for node in model.graph:
         if node.name in layers:
             sites[str(node.name)] = Site(macs[str(node.name)])

@@ -81,7 +81,11 @@ def quantized(calibration: Calibration, chosen: Collection[str]) -> ir.Model:
     # Rounding ahead of a node that only moves values changes none of them, and lets it move INT8.
     for value, scale in list(rounded):
         mover = value.producer()
-        if mover and (joins_channels(mover) or mover.op_type == "DepthToSpace") and used_once(value):
+        if (
+            mover
+            and (joins_channels(mover) or mover.op_type == "DepthToSpace")
+            and used_once(value)
+        ):
             for index, part in enumerate(operands(mover)):
                 mover.replace_input_with(index, round_trip(part, scale, Builder(mover)))
     return tidy(model)

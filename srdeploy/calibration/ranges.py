@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from srdeploy.calibration.samples import Samples
 from srdeploy.graph.probe import reader
+from srdeploy.media.patterns import SMOOTH
 from srdeploy.progress import track
 from srdeploy.spec import Array
 
@@ -15,16 +16,19 @@ SHIFT = 20
 """A float's top bits number the bins: eight to an octave."""
 BINS = 2 ** (31 - SHIFT)
 PIXELS_PER_CROP = 4096
+HEADROOM = 1.25
+"""Activations have long tails, which a few dozen crops do not reach the end of."""
 
 
 def channel_ranges(model: ir.Model, tensors: Sequence[str], samples: Samples) -> dict[str, Array]:
     """The magnitude at which to clip each channel so that its INT8 error is least.
 
-    A range always covers the test patterns. Memory does not depend on the number of crops.
+    A range always covers the smooth test patterns, where clipping would show most.
+    Memory does not depend on the number of crops.
     """
     read, rng = reader(model, tensors), np.random.default_rng(0)
     counts: dict[str, Array] = {}
-    for crop in track(samples.crops, "Measuring ranges"):
+    for crop in track([*samples.crops, *samples.patterns.values()], "Measuring ranges"):
         for name, tensor in zip(tensors, read(crop), strict=True):
             values = np.abs(tensor[0].reshape(tensor.shape[1], -1))
             if values.shape[1] > PIXELS_PER_CROP:
@@ -32,8 +36,8 @@ def channel_ranges(model: ir.Model, tensors: Sequence[str], samples: Samples) ->
             bins = (values.view(np.int32) >> SHIFT) + np.arange(len(values))[:, None] * BINS
             found = np.bincount(bins.ravel(), minlength=len(values) * BINS).astype(np.int32)
             counts[name] = counts.get(name, 0) + found.reshape(-1, BINS)
-    ranges = {name: _best_clip(histogram) for name, histogram in counts.items()}
-    for pattern in samples.extremes:
+    ranges = {name: HEADROOM * _best_clip(histogram) for name, histogram in counts.items()}
+    for pattern in (samples.patterns[name] for name in SMOOTH):
         for name, tensor in zip(tensors, read(pattern), strict=True):
             ranges[name] = np.maximum(ranges[name], np.abs(tensor).max((0, 2, 3)))
     return ranges

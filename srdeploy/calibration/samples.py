@@ -18,7 +18,8 @@ from srdeploy.spec import Array, ModelSpec, Size
 CROPS = 64
 CROP_SIDE = 48
 HELD_OUT = 32
-HELD_OUT_SIDE = 64
+HELD_OUT_SIDE = 96
+TRIED_CROPS = 8
 MIN_REDUCED_SIDE = 16
 SEED = 0
 
@@ -27,8 +28,8 @@ SEED = 0
 class Samples:
     crops: list[Array]
     """Low-resolution batches of one, in the network's channels."""
-    extremes: list[Array]
-    """The same for the test patterns, which no range may clip."""
+    patterns: dict[str, Array]
+    """The same for the test patterns."""
     held_out: list[Pair]
     description: str
     origins: list[tuple[str, int, int]]
@@ -71,7 +72,7 @@ def collect(
 
     pairs = []
     for path in held:
-        crop = _crop(read_pixels(path), Size(HELD_OUT_SIDE, HELD_OUT_SIDE), spec.scale, rng)[0]
+        crop = _typical_crop(read_pixels(path), spec.scale, rng)
         if can_be_scored(crop, spec.scale):
             pairs.append(make_pair(path.name, crop, spec.scale))
     source = f"{len(photos)} freely licensed photos from scikit-image"
@@ -79,7 +80,7 @@ def collect(
         source = f"{len(own)} {'frames' if as_frames else 'pictures'} in {folder.resolve().name} and {source}"
     return Samples(
         [crops[i] for i in order],
-        [_batch(pixels, spec) for pixels in patterns().values()],
+        {name: _batch(pixels, spec) for name, pixels in patterns().items()},
         pairs,
         f"{len(crops)} crops of {source}",
         [origins[i] for i in order],
@@ -97,6 +98,17 @@ def _crop(
         top,
         left,
     )
+
+
+def _typical_crop(picture: Array, scale: int, rng: np.random.Generator) -> Array:
+    """One with about the picture's own amount of detail.
+
+    A patch of sky scores so high that an invisible error costs it far more dB than the picture.
+    """
+    size = Size(HELD_OUT_SIDE, HELD_OUT_SIDE)
+    crops = [_crop(picture, size, scale, rng)[0] for _ in range(TRIED_CROPS)]
+    detail = np.array([np.square(np.diff(crop.astype(np.float32), axis=0)).sum() for crop in crops])
+    return crops[np.abs(detail - detail.mean()).argmin()]
 
 
 def _batch(pixels: Array, spec: ModelSpec) -> Array:

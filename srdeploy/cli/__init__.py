@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from importlib import import_module
-from pathlib import Path
 
 import typer
 
@@ -36,8 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     app.callback()(lambda: None)
     for name in COMMANDS:
-        if (Path(__file__).parent / f"{name}.py").exists():  # TEMPORARY
-            app.command()(getattr(import_module(f"{__name__}.{name}"), name))
+        app.command()(getattr(import_module(f"{__name__}.{name}"), name))
     try:
         with reporting():
             app(arguments, prog_name="srdeploy")

@@ -45,7 +45,13 @@ BACKENDS = {
         fuses_prelu=False,
     ),
     "openvino": Traits(
-        ".xml", ("openvino",), "pip install openvino", (CPU,), (CPU,), separate_weights=True, slow_shuffles=True
+        ".xml",
+        ("openvino",),
+        "pip install openvino",
+        (CPU,),
+        (CPU,),
+        separate_weights=True,
+        slow_shuffles=True,
     ),
     "onnxruntime": Traits(
         ".onnx", ("onnxruntime",), "pip install onnxruntime", (CUDA, CPU), (CPU,)

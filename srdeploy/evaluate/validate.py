@@ -128,7 +128,8 @@ def score_pair(output: Floats, pair: Pair, scale: int, with_ssim: bool = True) -
 
 
 def bicubic_planes(pair: Pair, scale: int) -> Floats:
-    return to_planes(enlarge(pair.low, scale), Color.RGB)
+    low = to_planes(pair.low, Color.RGB).transpose(1, 2, 0)
+    return enlarge(low, scale).transpose(2, 0, 1)
 
 
 def compare(

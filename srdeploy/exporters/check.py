@@ -1,8 +1,10 @@
 """Which sizes a network takes, and whether a graph equals it."""
 
 import numpy as np
+import onnx_ir as ir
 
 from srdeploy.errors import SrdeployError
+from srdeploy.graph.ops import set_input_shape
 from srdeploy.models.measure import Run, sample
 from srdeploy.spec import ModelSpec, Size
 
@@ -40,11 +42,16 @@ def size_multiple(run: Run, spec: ModelSpec) -> int:
     )
 
 
-def min_side(networks: list[Run], spec: ModelSpec) -> int:
+def min_side(model: ir.Model, networks: list[Run], spec: ModelSpec) -> int:
+    def fits(size: Size) -> bool:
+        # ONNX Runtime can crash on a tensor that has shrunk to nothing, so that is ruled out first.
+        graph = set_input_shape(model.clone(), spec.shape(size)).graph
+        shapes = [v.shape for node in graph for v in node.outputs if v.shape and len(v.shape) == 4]
+        empty = any(isinstance(n, int) and n <= 0 for shape in shapes for n in shape)
+        return not empty and all(runs(run, spec, size) for run in networks)
+
     sides = range(spec.size_multiple, MAX_MIN_SIDE + spec.size_multiple, spec.size_multiple)
-    return next(
-        (s for s in sides if all(runs(run, spec, Size(s, s)) for run in networks)), sides[-1]
-    )
+    return next((side for side in sides if fits(Size(side, side))), sides[-1])
 
 
 def difference(

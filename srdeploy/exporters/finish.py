@@ -58,7 +58,7 @@ def finish(
     log.info("The graph equals its source on a photo at %s.", size)
     if not spec.frozen_size:
         spec = replace(
-            spec, min_side=min_side([graph] if reference_size else [graph, reference], spec)
+            spec, min_side=min_side(model, [graph] if reference_size else [reference, graph], spec)
         )
     computed = tensor_shapes(model, spec.shape(size)).values()
     return model, replace(spec, widest=math.ceil(max(map(math.prod, computed)) / size.pixels))

@@ -1,6 +1,7 @@
 """What an export was made from, behind the engine interface."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,21 +10,22 @@ from srdeploy.engines.base import Engine, FunctionRunner
 from srdeploy.errors import SrdeployError
 from srdeploy.files import sha256
 from srdeploy.graph.fp16 import simulate_fp16
-from srdeploy.graph.frames import around
+from srdeploy.graph.frames import around, unwrap
 from srdeploy.graph.metadata import read_graph
 from srdeploy.graph.probe import runner
 from srdeploy.progress import log
-from srdeploy.spec import ModelSpec, ReferenceChoice, Source
+from srdeploy.spec import Array, ModelSpec, ReferenceChoice, Source
 
 PYTORCH = "PyTorch"
 
 
-@dataclass(frozen=True)
 class Reference:
-    engine: Engine
-    name: str
-    module: Any = None
-    """The nn.Module, where the reference is one."""
+    def __init__(
+        self, on_planes: Callable[[Array], Array], spec: ModelSpec, name: str, module: Any = None
+    ) -> None:
+        """`on_planes` runs float planes; `engine` has the I/O of `spec`. `module` is any nn.Module."""
+        self.on_planes, self.name, self.module = on_planes, name, module
+        self.engine = Engine(FunctionRunner(around(on_planes, spec)), spec)
 
 
 def find_reference(
@@ -48,8 +50,8 @@ def find_reference(
             f"The reference would be the export {export}, which is missing or has changed since "
             "the build. Put it back, or export and build again."
         )
-    engine = Engine(FunctionRunner(runner(simulate_fp16(read_graph(export)))), spec)
-    return Reference(engine, "the ONNX export")
+    graph = simulate_fp16(unwrap(read_graph(export), spec))
+    return Reference(runner(graph), spec, "the ONNX export")
 
 
 def _module(source: Source, spec: ModelSpec) -> Reference | None:
@@ -60,7 +62,7 @@ def _module(source: Source, spec: ModelSpec) -> Reference | None:
 
     if (module := reload_model(source, spec)) is None:
         return None
-    return Reference(Engine(FunctionRunner(around(on_arrays(module), spec)), spec), PYTORCH, module)
+    return Reference(on_arrays(module), spec, PYTORCH, module)
 
 
 def _original_graph(source: Source, spec: ModelSpec) -> Reference:
@@ -69,6 +71,5 @@ def _original_graph(source: Source, spec: ModelSpec) -> Reference:
     original = Original(Path(source.model))
     if sha256(original.path) != source.sha256:
         raise SrdeployError(f"{source.model} has changed since the export. Export it again.")
-    run = around(original.as_reference(source, spec.scale), spec)
     spec = replace(spec, frozen_size=original.input_size(source, spec.scale))
-    return Reference(Engine(FunctionRunner(run), spec), "the original ONNX graph")
+    return Reference(original.as_reference(source, spec.scale), spec, "the original ONNX graph")

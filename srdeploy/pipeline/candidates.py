@@ -110,14 +110,20 @@ def compile_forms(
     return candidates
 
 
-def _forms(model: ir.Model, spec: ModelSpec, target: Target, shapes: ShapeRange) -> dict[str, ir.Model]:
+def _forms(
+    model: ir.Model, spec: ModelSpec, target: Target, shapes: ShapeRange
+) -> dict[str, ir.Model]:
     """The ways to compute the graph at a fixed size that may be fastest on this target."""
     batch: int | str = "batch" if shapes.max_batch > 1 else 1
     fixed = set_input_shape(model.clone(), [batch, *spec.shape(shapes.opt)[1:]])
     forms, traits = {AS_EXPORTED: fixed}, target.traits
     if traits.slow_shuffles and apply(shuffled := fixed.clone(), [channels_last_shuffle]):
         forms[SHUFFLES] = shuffled
-    if target.device is Device.CPU and traits.runs_strips and run_in_strips(strips := fixed.clone()):
+    if (
+        target.device is Device.CPU
+        and traits.runs_strips
+        and run_in_strips(strips := fixed.clone())
+    ):
         apply(strips, [channels_last_shuffle] if traits.slow_shuffles else [])
         too_wide = shapes.opt.pixels * spec.widest > MAX_WHOLE_ELEMENTS
         return {STRIPS: strips} | ({} if too_wide else forms)

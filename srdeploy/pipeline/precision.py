@@ -34,7 +34,9 @@ DISTILLED_NOISE = 2.0
 class FloatGraph:
     """A graph on float planes, with what is needed to calibrate it."""
 
-    def __init__(self, model: ir.Model, spec: ModelSpec, calib: Path | None, calib_frames: bool) -> None:
+    def __init__(
+        self, model: ir.Model, spec: ModelSpec, calib: Path | None, calib_frames: bool
+    ) -> None:
         self.spec, self.calib, self.calib_frames = spec, calib, calib_frames
         self.use(model)
 
@@ -67,7 +69,7 @@ class Converted:
 
 def as_fp16(graph: FloatGraph, model: ir.Model | None = None) -> Converted:
     model, samples = model or graph.model, graph.samples
-    reasons = unfit_for_fp16(model, [*samples.crops[:FP16_CROPS], *samples.extremes])
+    reasons = unfit_for_fp16(model, [*samples.crops[:FP16_CROPS], *samples.patterns.values()])
     return Converted(to_fp16(model, reasons), reasons)
 
 

@@ -66,7 +66,9 @@ def taps_into_block(node: ir.Node, build: Builder) -> ir.Value | None:
         return None
     weight = np.einsum("otyx,ti->oiyx", block.weight, taps.weight[:, :, 0, 0])
     name = str(taps.node.name).removesuffix("/taps") + "/block"
-    return build.node("Conv", [taps.input, weight, block.bias], dict(node.attributes), name=name).outputs[0]
+    return build.node(
+        "Conv", [taps.input, weight, block.bias], dict(node.attributes), name=name
+    ).outputs[0]
 
 
 def _size_multiple(value: ir.Value) -> int:

@@ -3,7 +3,16 @@
 import numpy as np
 import onnx_ir as ir
 
-from srdeploy.graph.ops import TO_FIRST, TO_LAST, Builder, Conv, attribute, channels, made_by, operands
+from srdeploy.graph.ops import (
+    TO_FIRST,
+    TO_LAST,
+    Builder,
+    Conv,
+    attribute,
+    channels,
+    made_by,
+    operands,
+)
 
 SHUFFLE = (0, 1, 4, 2, 5, 3)
 UNSHUFFLE = (0, 1, 3, 5, 2, 4)
@@ -63,13 +72,17 @@ def channels_last_shuffle(node: ir.Node, build: Builder) -> ir.Value | None:
     last = build.op("Transpose", x, perm=TO_LAST)
     if run >= LONG_RUN:
         runs = build.op("Reshape", last, np.array([batch * height, width * factor, run]))
-        rows = build.op("Gather", runs, np.arange(width * factor).reshape(-1, factor).T.ravel(), axis=1)
+        rows = build.op(
+            "Gather", runs, np.arange(width * factor).reshape(-1, factor).T.ravel(), axis=1
+        )
     else:
         runs = build.op("Reshape", last, np.array([batch * height, width, factor, run]))
         rows = build.op("Transpose", runs, perm=[0, 2, 1, 3])
     if run == factor:
         return build.op("Reshape", rows, np.array([batch, 1, *large]))
-    return build.op("Transpose", build.op("Reshape", rows, np.array([batch, *large, -1])), perm=TO_FIRST)
+    return build.op(
+        "Transpose", build.op("Reshape", rows, np.array([batch, *large, -1])), perm=TO_FIRST
+    )
 
 
 def _agree(

@@ -1,0 +1,47 @@
+// What a runtime has to provide. Tiling and checks are written once, against this.
+#pragma once
+
+#include <array>
+#include <cstring>
+
+#include "bundle.hpp"
+
+namespace srdeploy {
+
+using Shape = std::array<std::int64_t, 4>;
+
+inline Shape tensor_shape(Format format, Size size) {
+  if (format == Format::nv12) return {1, 1, size.height * 3 / 2, size.width};
+  return {1, size.height, size.width, 3};
+}
+
+// An input and an output buffer for one window, in host or device memory.
+class Stage {
+ public:
+  virtual ~Stage() = default;
+  virtual void run() = 0;
+  virtual void copy(std::uint8_t* to, std::size_t to_pitch, const std::uint8_t* from,
+                    std::size_t from_pitch, std::size_t bytes, int rows) {
+    for (int row = 0; row < rows; ++row)
+      std::memcpy(to + row * to_pitch, from + row * from_pitch, bytes);
+  }
+  std::uint8_t* input = nullptr;
+  std::uint8_t* output = nullptr;
+};
+
+// A compiled graph, which is its own host stage.
+class Session : public Stage {
+ public:
+  virtual void resize(Size window) = 0;
+  virtual Stage& on_device(void* /*cuda_stream*/) {
+    throw Error("Device frames need the tensorrt backend. Use upscale() for host frames.");
+  }
+};
+
+// No window will be larger than `largest`. Each is defined only where its runtime was found.
+std::unique_ptr<Session> open_openvino(const Bundle& bundle);
+std::unique_ptr<Session> open_onnxruntime(const Bundle& bundle);
+std::unique_ptr<Session> open_tensorrt(const Bundle& bundle, Size largest, std::string cache_folder);
+bool cuda_device_present();
+
+}  // namespace srdeploy
