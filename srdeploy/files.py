@@ -7,8 +7,6 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 from srdeploy.errors import SrdeployError
 
 
@@ -77,4 +75,8 @@ def sha256(path: Path) -> str:
 
 def cache_folder() -> Path:
     """Where downloads and results that can be made again are kept."""
-    return Path(os.environ.get("SRDEPLOY_CACHE") or user_cache_path("srdeploy"))
+    if chosen := os.environ.get("SRDEPLOY_CACHE"):
+        return Path(chosen)
+    from platformdirs import user_cache_path  # The GPU check runs without it.
+
+    return user_cache_path("srdeploy")

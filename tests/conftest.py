@@ -2,11 +2,18 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from PIL import Image
 
-import srdeploy  # noqa: F401  (turns telemetry off before a test imports a runtime)
+import srdeploy
+from srdeploy.engines.hardware import gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and gpu() is None:
+        pytest.skip("no NVIDIA GPU and driver were found")
 
 
 @pytest.fixture(scope="session")
@@ -38,3 +45,28 @@ def cli(capsys, tmp_path, monkeypatch):
         return (stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def small_export(tmp_path_factory):
+    """An RGB x2 network, exported from a file so that any process can load its reference."""
+    folder = tmp_path_factory.mktemp("small")
+    (folder / "small.py").write_text("from tests.support import Small\n")
+    return srdeploy.export(f"{folder}/small.py:Small", 2, output=folder / "small.onnx")
+
+
+@pytest.fixture(scope="session")
+def small_engine(small_export):
+    output = small_export.with_name("small.xml")
+    return srdeploy.build_engine(small_export, backend="openvino", output=output)
+
+
+@pytest.fixture(scope="session")
+def training_pictures(tmp_path_factory):
+    """Copies of one crop, so that every patch is about as hard."""
+    from tests.support import photo
+
+    folder = tmp_path_factory.mktemp("training")
+    for number in range(3):
+        Image.fromarray(photo(24, 24)).save(folder / f"{number}.png")
+    return folder

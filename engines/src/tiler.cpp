@@ -8,6 +8,8 @@ namespace {
 // In a window's widest tensor: 1 GB of floats. TensorRT's own limit is 2^31.
 constexpr double kWindowElements = 1 << 28, kMostElements = 2147483647.0;
 constexpr int kMaxWindowWidth = 1920, kMaxFrameSide = 1 << 16, kInexactMargin = 32;
+// A tile that was asked for gets its whole halo around it, up to this or its own size.
+constexpr int kMaxCheapHalo = 128;
 
 // Rows of `cell`-byte pixels, each standing for `step` pixels of the frame in both directions.
 template <class Byte>
@@ -60,7 +62,7 @@ std::pair<Input, Output> checked_frames(const Bundle& bundle, Input input, Outpu
   return {filled_in(bundle.format, input), filled_in(bundle.format, output)};
 }
 
-Tiler::Tiler(const Bundle& bundle, int tile) : bundle_(bundle), tile_given_(tile != 0) {
+Tiler::Tiler(const Bundle& bundle, int tile) : bundle_(bundle), tile_(tile) {
   const int multiple = bundle.size_multiple, least = std::max(bundle.min_side, 2 * multiple);
   const int most = static_cast<int>(std::sqrt(kMostElements / bundle.widest));
   if (tile && (bundle.frozen_size || tile < least || tile > most))
@@ -68,10 +70,12 @@ Tiler::Tiler(const Bundle& bundle, int tile) : bundle_(bundle), tile_given_(tile
                 (bundle.frozen_size ? "only " + bundle.frozen_size->text()
                                     : std::to_string(least) + " to " + std::to_string(most)) +
                 ". Leave the tile at 0.");
+  const bool cheap = bundle.halo && *bundle.halo <= std::max(tile, kMaxCheapHalo);
+  const int asked = std::min(most, tile + 2 * round_up(cheap ? *bundle.halo : kInexactMargin, multiple));
   // Windows are 16:9 like most frames, and hold the size that the engine was built for.
   const int wide = std::min<int>(kMaxWindowWidth, std::sqrt(kWindowElements / bundle.widest * 16 / 9));
   const auto side = [&](int planned, int usual) {
-    const int wanted = tile ? tile / multiple * multiple : std::max(planned, usual);
+    const int wanted = tile ? asked / multiple * multiple : std::max(planned, usual);
     return round_up(std::max(least, wanted), multiple);
   };
   largest_ = bundle.frozen_size.value_or(
@@ -86,9 +90,9 @@ Size Tiler::plan(Size frame) {
   if (padded.width > largest_.width) cut = largest_.width;
   if (padded.height > largest_.height) cut = std::min(cut, largest_.height);
   int margin = round_up(bundle_.halo.value_or(0), multiple);
-  // Unless a tile was asked for, exactness is given up when it costs nine times the work.
-  const bool too_wide = tile_given_ ? 2 * margin >= cut : 3 * margin > cut;
-  exact_ = cut > kMaxFrameSide || (bundle_.halo && !too_wide);
+  // Exactness is given up when it costs nine times the work.
+  const bool wasteful = tile_ ? margin > std::max(tile_, kMaxCheapHalo) : 3 * margin > cut;
+  exact_ = cut > kMaxFrameSide || (bundle_.halo && !wasteful && 2 * margin < cut);
   if (!exact_) margin = std::min(kInexactMargin, cut / 4) / multiple * multiple;
   const Size window = bundle_.frozen_size.value_or(
       Size{even_window(padded.width, largest_.width, margin, multiple),

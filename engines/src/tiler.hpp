@@ -21,7 +21,8 @@ class Tiler {
  private:
   const Bundle& bundle_;
   Size largest_;
-  bool tile_given_, exact_ = true;
+  int tile_;
+  bool exact_ = true;
   std::vector<Span> rows_, columns_;
 };
 

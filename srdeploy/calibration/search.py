@@ -31,6 +31,14 @@ class Outcome:
         return v.passed and v.drop_db <= MARGIN * v.max_drop_db
 
     @property
+    def shortfall(self) -> str:
+        """Why it does not hold."""
+        v = self.validation
+        if v.drop_db > v.max_drop_db:
+            return "that is past the budget"
+        return "; ".join(v.failures) or "that leaves no margin for other pictures"
+
+    @property
     def share(self) -> float:
         return self.calibration.share(self.chosen)
 
@@ -42,10 +50,8 @@ def search(
 
     def outcome(chosen: Choice) -> Outcome:
         result = Outcome(calibration, chosen, measure(calibration, chosen))
-        log.info(
-            "With %.1f%% of the multiply-adds in INT8: %.4f dB lost%s.",
-            *(100 * result.share, result.validation.drop_db, "" if result.holds else ", too much"),
-        )
+        verdict = "" if result.holds else f", but {result.shortfall}"
+        log.info("%.1f%% in INT8 loses %.4f dB%s.", 100 * result.share, result.validation.drop_db, verdict)
         return result
 
     options = choices(calibration)

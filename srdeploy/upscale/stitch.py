@@ -20,6 +20,8 @@ UNTILED_ELEMENTS = 2**28
 """The same for a picture that is better left whole, because tiling it would be inexact."""
 MAX_TILE = 1024
 USUAL_MARGIN = 32
+MAX_CHEAP_HALO = 128
+"""A tile that was asked for gets its whole halo around it, up to this or its own size."""
 
 Process = Callable[[Engine, list[Array]], list[Array]]
 """Upscales one window, given and returned as HWC planes."""
@@ -107,9 +109,9 @@ def _plan(job: _Job, tile: int | None) -> tuple[list[Span], list[Span]]:
     ]
     margin = round_up(job.halo or 0, multiple)
     if cut := [window for length, _, window in axes if length > window]:
-        # Unless a size was asked for, exactness is given up when it costs nine times the work.
-        too_wide = 2 * margin >= min(cut) if tile else 3 * margin > min(cut)
-        if job.halo is None or too_wide:
+        # Exactness is given up when it costs nine times the work.
+        wasteful = margin > max(tile, MAX_CHEAP_HALO) if tile else 3 * margin > min(cut)
+        if job.halo is None or wasteful or 2 * margin >= min(cut):
             margin = _measured_margin(job, largest, min(cut))
     elif _too_small(job):
         log.warning("The picture is padded to %s, so its edges may differ slightly.", shapes.min)
@@ -134,7 +136,9 @@ def _largest_window(job: _Job, tile: int | None) -> Size:
                 f"Tile {tile} was asked for, but this engine takes {allowed}. Leave out --tile, "
                 "or rebuild with another --max-size."
             )
-        side = tile
+        exact = job.halo is not None and job.halo <= max(tile, MAX_CHEAP_HALO)
+        margin = round_up((job.halo or 0) if exact else USUAL_MARGIN, multiple)
+        side = min(most, tile + 2 * margin)
     else:
         side = min(MAX_TILE, math.isqrt(TILE_ELEMENTS // widest))
         exact = job.halo is not None and 3 * job.halo <= side

@@ -33,7 +33,7 @@ using Output = BasicFrame<std::uint8_t>;
 struct Options {
   Format format = Format::rgb8;
   std::string backend = "auto";  // Or "tensorrt", "openvino", "onnxruntime".
-  int tile = 0;                  // The largest tile side, margins included. 0: as memory needs.
+  int tile = 0;                  // The largest tile side, without its margin. 0: as memory needs.
   std::string cache_folder;      // For TensorRT plans. Empty: the user's cache folder.
 };
 

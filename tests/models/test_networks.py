@@ -1,0 +1,122 @@
+"""Every row of the table: counted, exported, run on the CPU, planned for TensorRT and trained."""
+
+import inspect
+import json
+import os
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+
+import srdeploy
+from srdeploy.calibration.int8 import calibrate
+from srdeploy.calibration.qdq import quantized
+from srdeploy.calibration.samples import collect
+from srdeploy.engines import Target
+from srdeploy.graph.fp16 import to_fp16
+from srdeploy.graph.metadata import Description, read_description, read_graph
+from srdeploy.graph.optimize import for_int8
+from srdeploy.models import ARCHITECTURES, create, network_class, shipped_weights
+from srdeploy.models.measure import sample
+from srdeploy.models.weights_file import WeightsInfo, write_weights
+from srdeploy.pipeline.candidates import compile_forms
+from srdeploy.pipeline.catalogue import catalogue
+from srdeploy.spec import Device, Precision, ShapeRange, Size
+from srdeploy.training.loop import train
+from srdeploy.training.recipe import Recipe
+
+FULL_SIZE = bool(os.environ.get("SRDEPLOY_FULL_SIZE"))
+NARROW = {"width": 16, "blocks": 2, "groups": 2, "layers": 2, "growth": 8, "recursions": 2}
+# fmt: off
+PARAMETERS = {
+    "mcisir": 442_712, "srcnn": 57_281, "fsrcnn": 12_809, "espcn": 24_752, "vdsr": 664_704,
+    "edsr": 43_089_923, "edsr-baseline": 1_517_571, "mcsr": 1_686_531, "crn": 9_802_947,
+    "ern": 9_810_755, "drcn": 1_775_121, "drrn": 297_216, "glrl": 461_829, "fglrl": 126_789,
+    "drdn": 911_809, "srdensenet": 2_659_585, "rdn": 22_271_107, "dilated-rdn": 2_235_523,
+    "dsan": 2_534_835, "lapsrn": 814_242, "memnet": 695_497, "scn": 42_703, "compact": 621_424,
+    "rrdbnet": 16_697_987, "dbcn": 604_929, "sicnn": 637_377,
+}
+PUBLISHED = {
+    "mcisir": 443e3, "srcnn": 57e3, "vdsr": 665e3, "edsr": 43e6, "drcn": 1775e3, "drrn": 297e3,
+    "lapsrn": 812e3, "scn": 42e3, "fsrcnn": 12_464, "memnet": 677e3,
+}
+# fmt: on
+
+
+def sizes(name):
+    takes = inspect.signature(network_class(name)).parameters
+    return {} if FULL_SIZE else {key: value for key, value in NARROW.items() if key in takes}
+
+
+def test_parameter_counts():
+    counts = {listing.name: listing.parameters for listing in catalogue(4)}
+    assert counts == PARAMETERS
+    # Published counts are rounded, and some leave out biases and batch norms.
+    assert {name: counts[name] for name in PUBLISHED} == pytest.approx(PUBLISHED, rel=0.03)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_every_scale_enlarges_and_trains_what_it_runs(name):
+    entry = ARCHITECTURES[name]
+    low = torch.tensor(sample(entry.color, Size(10, 6)))
+    for scale in entry.scales:
+        network = create(name, scale, **sizes(name)).eval()
+        high = network(low)
+        assert high.shape == (1, entry.color.channels, 6 * scale, 10 * scale)
+        torch.testing.assert_close(network.training_outputs(low)[-1], high, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_from_pytorch_to_a_cpu_engine_and_tensorrt_plans(name, tmp_path):
+    network = create(name, 4, **sizes(name)).eval()
+    write_weights(file := tmp_path / "w.safetensors", network.state_dict(), WeightsInfo(name, 4, sizes(name)))
+    export = srdeploy.export(file, output=tmp_path / "net.onnx")
+    model = read_graph(export)
+    description = read_description(model, export)
+    spec, low = description.spec, sample(description.spec.color, Size(19, 13))
+    assert spec.frozen_size is None and spec.size_multiple == 1
+    assert (spec.halo is None) == (name == "dsan")
+
+    def compiled(graph, precision, target):
+        shapes = ShapeRange(Size(8, 8), Size(32, 32), Size(64, 64))
+        told = Description(spec, description.source, precision)
+        return compile_forms(graph, told, target, shapes, tmp_path)[0]
+
+    expected = network(torch.tensor(low)).detach().numpy()
+    with compiled(model, Precision.FP32, Target("openvino", Device.CPU)).open() as engine:
+        np.testing.assert_allclose(engine.run(low), expected, atol=2e-4 * max(1, expected.max()))
+
+    if not find_spec("tensorrt_rtx"):
+        pytest.skip("TensorRT-RTX is not installed")
+    calibration = calibrate(for_int8(model), collect(None, spec, False, side=8, count=2), 8)
+    graphs = {Precision.FP16: model, Precision.INT8: quantized(calibration, calibration.sites)}
+    for precision, graph in graphs.items():
+        graph = to_fp16(graph)
+        kernels = compiled(graph, precision, Target("tensorrt", Device.CUDA)).built.kernels
+        asked = {node.name for node in graph.graph if node.op_type == "Conv"}
+        asked &= calibration.layers.keys() if precision is Precision.INT8 else asked
+        found = {layer for k in kernels if k.precision == precision for layer in k.layers}
+        assert asked and asked <= found
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_few_steps_lower_the_loss(name, training_pictures, tmp_path):
+    rate = 1e-4 if FULL_SIZE else None
+    recipe = Recipe(name, 2, steps=20, batch=2, patch=8, learning_rate=rate)
+    losses = train(recipe, [training_pictures], tmp_path / "w", sizes=sizes(name)).losses
+    assert np.mean(losses[-5:]) < np.mean(losses[:2])
+
+
+@pytest.mark.parametrize(
+    ("name", "scale", "least_db"),
+    [
+        ("mcisir", 2, 37.0), ("mcisir", 4, 31.5), ("mcisir", 8, 26.15),
+        ("espcn", 2, 36.0), ("espcn", 3, 32.0), ("espcn", 4, 30.0),
+        ("fsrcnn", 2, 36.0), ("fsrcnn", 3, 32.0), ("fsrcnn", 4, 30.0),
+    ],
+)  # fmt: skip
+def test_shipped_weights_on_set5(cli, shared_data, name, scale, least_db):
+    assert scale in shipped_weights(name)
+    output = cli("evaluate", name, "--scale", scale, "--data", shared_data / "images/Set5", "--json")[1]
+    assert json.loads(output)["rows"][1]["scores"]["Set5"]["psnr_db"] >= least_db
