@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from srdeploy import __version__
+from srdeploy.calibration.int8 import calibrate
 from srdeploy.calibration.qdq import Calibration, Site
 from srdeploy.calibration.rounding import QuantizedLayer
 from srdeploy.calibration.samples import Samples
@@ -26,11 +26,11 @@ KEPT = 16
 PARTS = ("weight", "weight_scale", "bias")
 
 
-def cached(
-    model: ir.Model, samples: Samples, bits: int, make: Callable[[], Calibration]
+def cached_calibration(
+    model: ir.Model, samples: Samples, bits: int, int8_outputs: bool
 ) -> Calibration:
     """The graph's weights are part of the key, so another network's entry is never found."""
-    key = hashlib.sha256(f"{FORMAT_VERSION} {__version__} {bits}".encode())
+    key = hashlib.sha256(f"{FORMAT_VERSION} {__version__} {bits} {int8_outputs}".encode())
     key.update(ir.to_proto(model.graph).SerializeToString())
     for crop in samples.crops:
         key.update(repr(crop.shape).encode() + crop.tobytes())
@@ -42,7 +42,7 @@ def cached(
             return calibration
         except (SafetensorError, DecodeError, KeyError, ValueError):
             log.info("The stored calibration is damaged, so it is made again.")
-    calibration = make()
+    calibration = calibrate(model, samples, bits, int8_outputs)
     try:
         _write(path, calibration)
     except SrdeployError as error:
@@ -56,6 +56,7 @@ def _write(path: Path, calibration: Calibration) -> None:
     sites = {name: asdict(site) for name, site in calibration.sites.items()}
     table = {"format_version": FORMAT_VERSION, "scales": calibration.scales, "sites": sites}
     table |= {"macs": calibration.macs, "layers": list(calibration.layers)}
+    table |= {"output_scales": calibration.output_scales}
     blobs = {
         "table": json.dumps(table).encode(),
         "graph": ir.to_proto(calibration.model).SerializeToString(),
@@ -76,4 +77,5 @@ def _read(path: Path) -> Calibration:
         {n: QuantizedLayer(*(arrays[f"{n}/{part}"] for part in PARTS)) for n in table["layers"]},
         {name: Site(**site) for name, site in table["sites"].items()},
         table["macs"],
+        table["output_scales"],
     )

@@ -11,7 +11,7 @@ from srdeploy.calibration.ranges import LEVELS, channel_ranges
 from srdeploy.calibration.rounding import InputStatistics, round_plainly, storable
 from srdeploy.calibration.samples import Samples
 from srdeploy.errors import SrdeployError
-from srdeploy.graph.ops import Conv, constant
+from srdeploy.graph.ops import Conv, constant, operands
 from srdeploy.graph.probe import multiply_adds, reader, runner, tensor_shapes
 from srdeploy.progress import track
 
@@ -25,15 +25,19 @@ NOISE_CROPS = (2, 16)
 
 def candidates(model: ir.Model) -> list[Conv]:
     """The layers that can be INT8. TensorRT has no INT8 kernel for a transposed convolution."""
-    convs = (Conv.read(node) for node in model.graph)
-    return [
-        c
-        for c in convs
-        if c and c.weight.shape[1] * c.group >= MIN_INPUTS and constant(c.input) is None
-    ]
+    convs = (conv for node in model.graph if (conv := Conv.read(node)))
+    return [c for c in convs if c.weight.shape[1] * c.group >= MIN_INPUTS and reads_pixels(c.node)]
 
 
-def calibrate(model: ir.Model, samples: Samples, weight_bits: int) -> Calibration:
+def reads_pixels(node: ir.Node) -> bool:
+    """Not a constant, nor the single value per channel that global pooling leaves."""
+    source = operands(node)[0]
+    return constant(source) is None and tuple(source.shape or ())[2:] != (1, 1)
+
+
+def calibrate(
+    model: ir.Model, samples: Samples, weight_bits: int, int8_outputs: bool = False
+) -> Calibration:
     model = model.clone()
     tensors = list(dict.fromkeys(str(conv.input.name) for conv in candidates(model)))
     if not tensors:
@@ -63,7 +67,23 @@ def calibrate(model: ir.Model, samples: Samples, weight_bits: int) -> Calibratio
         elif (skip := skip_input(node, scales)) and skip[0].name in layers:
             values = np.prod(shapes[str(node.outputs[0].name)])
             sites[str(node.name)] = Site(float(values * MACS_PER_SKIPPED_VALUE))
-    return with_noise(Calibration(model, scales, layers, sites, macs), samples)
+    outputs = _output_scales(model, scales, samples) if int8_outputs else {}
+    return with_noise(Calibration(model, scales, layers, sites, macs, outputs), samples)
+
+
+def _output_scales(model: ir.Model, scales: dict[str, float], samples: Samples) -> dict[str, float]:
+    """Before a ReLU it is the scale after it, since rounding twice on one grid loses nothing."""
+    tensors = {}
+    for conv in candidates(model):
+        result = conv.node.outputs[0]
+        if [user.op_type for user in result.consumers()] == ["Relu"]:
+            result = result.consumers()[0].outputs[0]
+        tensors[str(conv.node.name)] = str(result.name)
+    ranges = channel_ranges(model, list(tensors.values()), samples)
+    return {
+        layer: scales.get(name) or float(storable(ranges[name].max() / LEVELS))
+        for layer, name in tensors.items()
+    }
 
 
 def with_noise(calibration: Calibration, samples: Samples) -> Calibration:

@@ -1,11 +1,12 @@
 """Putting Q/DQ nodes where TensorRT and the CPU runtimes fuse them.
 
 Everything is symmetric, with one scale for an activation and one for each weight channel.
-Inputs are quantised and outputs are not, so an activation stays joined to its convolution.
+Inputs are quantised, and outputs only where a runtime needs it, so that an activation stays
+joined to its convolution.
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
@@ -34,6 +35,8 @@ class Calibration:
     sites: dict[str, Site]
     macs: dict[str, int]
     """Of all layers, INT8 or not."""
+    output_scales: dict[str, float] = field(default_factory=dict)
+    """By layer, for a runtime whose INT8 convolutions write INT8."""
 
     def share(self, chosen: Collection[str]) -> float:
         return sum(self.macs.get(name, 0) for name in chosen) / max(1, sum(self.macs.values()))
@@ -77,6 +80,13 @@ def quantized(calibration: Calibration, chosen: Collection[str]) -> ir.Model:
                 1, build.op("DequantizeLinear", layer.weight, layer.weight_scale, zeros, axis=0)
             )
             build.set_input(node, 2, layer.bias)
+
+    for node in [node for node in model.graph if node.name in chosen]:
+        result, uses = node.outputs[0], list(node.outputs[0].uses())
+        if (scale := calibration.output_scales.get(str(node.name))) is not None:
+            for user, index in uses:
+                if user.op_type != "QuantizeLinear" or len(uses) > 1:
+                    user.replace_input_with(index, round_trip(result, scale, Builder(node)))
 
     # Rounding ahead of a node that only moves values changes none of them, and lets it move INT8.
     for value, scale in list(rounded):

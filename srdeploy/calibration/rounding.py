@@ -66,7 +66,7 @@ class InputStatistics:
         weight, hessians = original.copy(), []
         for block, product in zip(self.blocks, self.products, strict=True):
             hessian = product / self.count - np.outer(offset[block], offset[block])
-            hessian += np.diag(noise[block] + DAMPING * hessian.diagonal().mean())
+            hessian = _definite(hessian + np.diag(noise[block]))
             hessians.append(hessian)
             if self.count > 4 * len(block):
                 # Least squares: weight on directions with no signal would only pass noise on.
@@ -96,6 +96,14 @@ def storable(scales: Array) -> Array:
     half = scales.clip(max=6e4).astype(np.float16)
     half = np.where(half < scales, np.nextafter(half, np.float16(np.inf)), half)
     return np.where((scales > 1e-6) & (scales < 6e4), half, scales).astype(np.float32)
+
+
+def _definite(hessian: Array) -> Array:
+    """With as much damping as it takes to outweigh the rounding errors of its float32 sums."""
+    damping = np.eye(len(hessian)) * DAMPING * np.abs(hessian.diagonal()).mean()
+    while linalg.lapack.dpotrf(hessian + damping / 2)[1]:
+        damping *= 10
+    return hessian + damping
 
 
 def _round_in_turn(weight: Array, hessian: Array, limit: int) -> Array:

@@ -51,7 +51,12 @@ def search(
     def outcome(chosen: Choice) -> Outcome:
         result = Outcome(calibration, chosen, measure(calibration, chosen))
         verdict = "" if result.holds else f", but {result.shortfall}"
-        log.info("%.1f%% in INT8 loses %.4f dB%s.", 100 * result.share, result.validation.drop_db, verdict)
+        log.info(
+            "%.1f%% in INT8 loses %.4f dB%s.",
+            100 * result.share,
+            result.validation.drop_db,
+            verdict,
+        )
         return result
 
     options = choices(calibration)

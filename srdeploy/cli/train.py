@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -44,6 +45,8 @@ def train(
 
     path = output or Path(f"{recipe.model}-x{scale}.safetensors")
     result = train(recipe, data, path, init=init, device=device)
+    if os.environ.get("RANK", "0") != "0":
+        return  # Under torchrun, one process speaks for all.
     if json:
         return print_json({"weights": path, **vars(result)})
     say(

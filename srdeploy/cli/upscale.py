@@ -14,7 +14,8 @@ def upscale(
         Argument(metavar="[ENGINE] INPUT OUTPUT", help="INPUT is a picture or a folder."),
     ],
     tile: Annotated[
-        int | None, Option(help="Tile side in input pixels, without its margin. Default: as needed.")
+        int | None,
+        Option(help="Tile side in input pixels, without its margin. Default: as needed."),
     ] = None,
     json: o.Json = False,
 ) -> None:

@@ -28,6 +28,8 @@ class Traits:
     plans_for_largest_size: bool = False
     """It reserves memory for the top of its size range, so that range must be modest."""
     fuses_prelu: bool = True
+    needs_int8_outputs: bool = False
+    """Its INT8 convolution must also write INT8, or it runs in float."""
     slow_shuffles: bool = False
     runs_strips: bool = True
     """It copes with a graph of many small nodes."""
@@ -54,7 +56,12 @@ BACKENDS = {
         slow_shuffles=True,
     ),
     "onnxruntime": Traits(
-        ".onnx", ("onnxruntime",), "pip install onnxruntime", (CUDA, CPU), (CPU,)
+        ".onnx",
+        ("onnxruntime",),
+        "pip install onnxruntime",
+        (CUDA, CPU),
+        (CPU,),
+        needs_int8_outputs=True,
     ),
     "torch": Traits(".onnx", ("torch",), "pip install torch", (CUDA, CPU), (), runs_strips=False),
 }
@@ -122,7 +129,10 @@ def choose(backend: str, device: Device | None, precision: Precision) -> list[Ta
             else:
                 refusal = f"Cannot use {target}: {obstacle}."
         if usable:
-            return usable
+            # One INT8 graph serves only the targets that want its Q/DQ nodes in the same places.
+            form = usable[0].traits.needs_int8_outputs
+            int8 = precision is Precision.INT8
+            return [t for t in usable if not int8 or t.traits.needs_int8_outputs == form]
     if device is CUDA and gpu() is None and backend == "auto":
         refusal = "No NVIDIA GPU and driver were found. Leave out --device, or use --device cpu."
     raise SrdeployError(refusal)

@@ -17,7 +17,7 @@ from srdeploy.graph.geometry import halo_and_alignment
 from srdeploy.graph.metadata import read_description, read_graph
 from srdeploy.graph.ops import QDQ, Builder, apply, set_input_shape, tidy
 from srdeploy.graph.probe import runner
-from srdeploy.graph.rules.shuffles import reshaped_shuffle
+from srdeploy.graph.rules.shuffles import idle_reshape, reshaped_shuffle
 from srdeploy.graph.rules.subpixel import enlarge
 from srdeploy.media.resize import interpolate, phase_kernels
 from srdeploy.models.measure import Run, observe
@@ -102,7 +102,7 @@ def from_onnx(original: Original, options: ModelOptions) -> tuple[ir.Model, Mode
 
     model = _current_opset(original.model, path)
     to_fp32(model)
-    apply(model, [reshaped_shuffle])
+    apply(model, [reshaped_shuffle, idle_reshape])
     graph, build = model.graph, Builder(model.graph, "adapt")
     graph.inputs[0].name, graph.outputs[0].name = (
         build.name("original/in"),

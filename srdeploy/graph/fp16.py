@@ -43,7 +43,8 @@ def to_fp16(model: ir.Model, keep: Collection[str] = ()) -> ir.Model:
                 node.replace_input_with(index, convert(value, Builder(node)))
         for value in node.outputs:
             if half and value.dtype == FLOAT:
-                value.dtype = HALF
+                # A clone shares its types with the original, so they are replaced, not changed.
+                value.type = ir.TensorType(HALF)
                 halved.add(value)
     if (result := graph.outputs[0]) in halved:
         name, result.name = result.name, f"{result.name}/fp16"
@@ -59,13 +60,13 @@ def to_fp32(model: ir.Model) -> list[ir.Value]:
         if value.dtype == HALF:
             if (array := constant(value)) is not None:
                 value.const_value = ir.tensor(array.astype(np.float32), name=value.name)
-            value.dtype = FLOAT
+            value.type = ir.TensorType(FLOAT)
     for node in graph:
         if node.op_type == "Cast" and attribute(node, "to") == HALF:
             node.attributes["to"] = ir.AttrInt64("to", FLOAT)
     widened = [value for node in graph for value in node.outputs if value.dtype == HALF]
     for value in widened:
-        value.dtype = FLOAT
+        value.type = ir.TensorType(FLOAT)
     return widened
 
 

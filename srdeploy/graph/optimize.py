@@ -29,7 +29,7 @@ CLEAN_UP: list[Rule] = [
 ]
 
 STAGES: list[list[Rule]] = [
-    [shuffles.reshaped_shuffle],
+    [shuffles.reshaped_shuffle, shuffles.idle_reshape],
     [subpixel.transposed_conv, subpixel.interpolation, split_concat.split_conv_of_concat],
     # Taps come before phases, so that only the shifted sum is repeated for every phase.
     [narrow_output.taps_then_shifts],

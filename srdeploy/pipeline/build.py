@@ -104,10 +104,7 @@ def build_engine(
         if calibrating and bits:
             rivals = _float_rivals(graph, description, ranges, folder)
             graph.use(for_int8(graph.model))
-            on_gpu = targets[0].device is Device.CUDA
-            converted = as_int8(
-                graph, measure, weight_bits=bits, rest_in_fp16=on_gpu, distilled=distil
-            )
+            converted = as_int8(graph, measure, targets[0], weight_bits=bits, distilled=distil)
         elif calibrating:
             converted = as_fp16(graph)
         candidates = compile_all(converted.model, description, ranges, folder)

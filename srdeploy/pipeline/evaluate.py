@@ -8,8 +8,9 @@ from pathlib import Path
 from srdeploy.engines.base import Engine, FunctionRunner
 from srdeploy.engines.manifest import manifest_path, read_manifest
 from srdeploy.errors import SrdeployError
-from srdeploy.evaluate.metrics import Score, mean_score
+from srdeploy.evaluate.metrics import PROTOCOL, Score, mean_score
 from srdeploy.evaluate.pairs import read_pairs
+from srdeploy.evaluate.paper_network import ENLARGEMENT, PaperNetwork
 from srdeploy.evaluate.tables import Evaluation, Row
 from srdeploy.evaluate.validate import bicubic_planes, fitted, output_planes, score_pair
 from srdeploy.media.folders import list_pictures
@@ -27,6 +28,7 @@ def evaluate(subjects: Sequence[str], data: Sequence[Path], options: ModelOption
     with ExitStack() as stack:
         opened = [_open(s, options) for s in dict.fromkeys(subjects) if s.lower() != BICUBIC]
         engines = {name: stack.enter_context(engine) for name, engine in opened}
+        protocol = PROTOCOL
         scales = {engine.spec.scale for engine in engines.values()} | ({options.scale} - {None})
         scale = next(iter(scales), None)
         if len(scales) != 1 or scale is None or scale < 2:
@@ -41,11 +43,17 @@ def evaluate(subjects: Sequence[str], data: Sequence[Path], options: ModelOption
                 scores[0].append(score_pair(bicubic_planes(pair, scale), pair, scale))
                 for found_scores, engine in zip(scores[1:], engines.values(), strict=True):
                     own = fitted(pair, engine.spec)
-                    output = output_planes(engine, to_frame(own.low, engine.spec))
+                    if isinstance(engine, PaperNetwork):
+                        output = engine.predict(own)
+                        protocol = (
+                            PROTOCOL + ENLARGEMENT if engine.was_given_enlargement else protocol
+                        )
+                    else:
+                        output = output_planes(engine, to_frame(own.low, engine.spec))
                     found_scores.append(score_pair(output, own, scale))
             for row, found_scores in zip(rows, scores, strict=True):
                 row.scores[name] = mean_score(found_scores)
-    return Evaluation(scale, rows)
+    return Evaluation(scale, rows, protocol)
 
 
 def _open(subject: str, options: ModelOptions) -> tuple[str, Engine]:
@@ -71,9 +79,9 @@ def _open(subject: str, options: ModelOptions) -> tuple[str, Engine]:
         from srdeploy.models.modules import on_arrays
 
         loaded = load_model(subject, options)
-        run = on_arrays(loaded.module)
-        spec = replace(loaded.spec, size_multiple=size_multiple(run, loaded.spec))
-        name, engine = f"{subject} (PyTorch)", Engine(FunctionRunner(run), spec)
+        multiple = size_multiple(on_arrays(loaded.module), loaded.spec)
+        spec = replace(loaded.spec, size_multiple=multiple)
+        name, engine = f"{subject} (PyTorch)", PaperNetwork(loaded.module, spec)
     return name + ("" if engine.spec.trained else " (untrained)"), engine
 
 

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from srdeploy.calibration.cache import cached
-from srdeploy.calibration.int8 import calibrate, with_noise
+from srdeploy.calibration.cache import cached_calibration
+from srdeploy.calibration.int8 import with_noise
 from srdeploy.calibration.overflow import unfit_for_fp16
 from srdeploy.calibration.qdq import Calibration, quantized
 from srdeploy.calibration.samples import CROP_SIDE, CROPS, Samples, collect
 from srdeploy.calibration.search import Choice, Outcome, search, within
+from srdeploy.engines import Target
 from srdeploy.engines.manifest import LayerPrecision
 from srdeploy.errors import QualityError
 from srdeploy.evaluate.validate import Validation
@@ -22,7 +23,7 @@ from srdeploy.graph.fp16 import HALF, to_fp16
 from srdeploy.graph.ops import operands
 from srdeploy.graph.probe import multiply_adds, tensor_shapes
 from srdeploy.progress import log
-from srdeploy.spec import ModelSpec, Precision
+from srdeploy.spec import Device, ModelSpec, Precision
 
 CALIBRATION_MACS = 2e12
 CROP_ELEMENTS = 2**28
@@ -76,20 +77,20 @@ def as_fp16(graph: FloatGraph, model: ir.Model | None = None) -> Converted:
 def as_int8(
     graph: FloatGraph,
     measure: Callable[[ir.Model], Validation],
+    target: Target,
     *,
     weight_bits: int,
-    rest_in_fp16: bool,
     distilled: bool,
 ) -> Converted:
     """`measure` compiles a graph and compares it with the reference on held-out pictures."""
     samples = graph.samples
-    calibration = cached(
-        graph.model, samples, weight_bits, lambda: calibrate(graph.model, samples, weight_bits)
+    calibration = cached_calibration(
+        graph.model, samples, weight_bits, target.traits.needs_int8_outputs
     )
 
     def convert(calibration: Calibration, chosen: Choice) -> Converted:
         model = quantized(calibration, chosen)
-        return as_fp16(graph, model) if rest_in_fp16 else Converted(model)
+        return as_fp16(graph, model) if target.device is Device.CUDA else Converted(model)
 
     def best(calibration: Calibration) -> Outcome:
         return search(calibration, lambda *choice: measure(convert(*choice).model))
@@ -119,7 +120,7 @@ def as_int8(
     reasons = {
         name: f"it would make {sites[name].noise / total:.1%} of all the INT8 error"
         if name in sites
-        else "it has under four inputs, or no INT8 kernel"
+        else "it has too few inputs to gain, or no INT8 kernel"
         for name in graph.macs
         if name not in outcome.chosen
     }

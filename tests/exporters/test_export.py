@@ -89,7 +89,9 @@ def test_interpolated_skips_equal_pytorch_at_the_borders(corners):
 
 def test_pixel_unshuffle_is_padded_run_and_cropped():
     network = Function(lambda net, x: F.pixel_shuffle(net.layer(F.pixel_unshuffle(x, 2)), 4) + 0.5)
-    with srdeploy.load(srdeploy.build_engine(srdeploy.export(network), backend="openvino")) as engine:
+    with srdeploy.load(
+        srdeploy.build_engine(srdeploy.export(network), backend="openvino")
+    ) as engine:
         assert (engine.spec.size_multiple, engine.spec.halo) == (2, 2)
         for height, width in [(337, 543), (1, 1)]:
             low = pixels(height, width, 3)
@@ -124,7 +126,9 @@ def test_an_export_alone_cannot_start_code(small_export, monkeypatch, tmp_path):
 
 
 def test_reused_dimension_names_do_no_harm():
-    model = graph("a = Conv<pads=[1,1,1,1]>(input, w) output = DepthToSpace<blocksize=2>(a)", w=(12, 3, 3, 3))
+    model = graph(
+        "a = Conv<pads=[1,1,1,1]>(input, w) output = DepthToSpace<blocksize=2>(a)", w=(12, 3, 3, 3)
+    )
     model.graph.outputs[0].shape, model.opset_imports[""] = model.graph.inputs[0].shape, 11
     ir.save(model, "theirs.onnx")
     with srdeploy.load(srdeploy.build_engine("theirs.onnx")) as engine:

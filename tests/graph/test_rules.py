@@ -23,7 +23,9 @@ from tests.support import graph, noise, operators, run_literally
 
 sizes = st.tuples(st.integers(1, 9), st.integers(1, 9))
 factors, kernels, few = st.integers(2, 4), st.sampled_from([1, 3, 5]), st.integers(1, 4)
-NEAREST = 'Resize<mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor">'
+NEAREST = (
+    'Resize<mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor">'
+)
 
 
 def same(kernel):
@@ -110,7 +112,7 @@ def test_interpolation_becomes_a_convolution(factor, mode, a, size):
 @given(factors, kernels, sizes)
 def test_a_convolution_of_a_concatenation_splits(factor, kernel, size):
     model = graph(
-        f"a = {NEAREST}(input, , s) b = Resize<mode=\"linear\">(input, , s)"
+        f'a = {NEAREST}(input, , s) b = Resize<mode="linear">(input, , s)'
         f" both = Concat<axis=1>(a, b) output = {same(kernel)}(both, w, bias)",
         s=scales(factor),
         w=(2, 6, kernel, kernel),
@@ -219,7 +221,9 @@ def test_an_old_exporters_shuffle_is_recognised(shape, split, order, result):
 
 @given(st.integers(4, 20), st.integers(4, 9))
 def test_wide_pointwise_layers_run_in_strips(height, width):
-    model = graph("a = Conv(input, w) b = Relu(a) output = Conv(b, v)", w=(64, 3, 1, 1), v=(2, 64, 1, 1))
+    model = graph(
+        "a = Conv(input, w) b = Relu(a) output = Conv(b, v)", w=(64, 3, 1, 1), v=(2, 64, 1, 1)
+    )
     set_input_shape(model, (2, 3, height, width))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(strips, "STRIP_ELEMENTS", 400)

@@ -61,9 +61,9 @@ def test_palette_transparency_becomes_alpha(tmp_path):
 
 @pytest.mark.parametrize("suffix", [".jpg", ".tif"])
 def test_cmyk_becomes_rgb(tmp_path, suffix):
-    Image.fromarray(photo()).convert("CMYK").save(path := tmp_path / f"a{suffix}", **(
-        {"quality": 100} if suffix == ".jpg" else {}
-    ))
+    Image.fromarray(photo()).convert("CMYK").save(
+        path := tmp_path / f"a{suffix}", **({"quality": 100} if suffix == ".jpg" else {})
+    )
     assert levels_apart(read_pixels(path), photo()) <= 3
 
 
@@ -92,7 +92,8 @@ def test_a_header_that_lies_is_refused(tmp_path, side, message):
 
 
 @pytest.mark.parametrize(
-    ("picture", "lost"), [(pixels(2, 2, 4), "transparency"), (pixels(2, 2, 3, dtype=np.uint16), "16")]
+    ("picture", "lost"),
+    [(pixels(2, 2, 4), "transparency"), (pixels(2, 2, 3, dtype=np.uint16), "16")],
 )
 def test_a_format_that_would_lose_something_is_refused(tmp_path, picture, lost):
     with pytest.raises(SrdeployError, match=lost):

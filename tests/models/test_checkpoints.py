@@ -22,7 +22,10 @@ def renamed(network, layers):
     state = network.state_dict()
     own = dict.fromkeys(key.rpartition(".")[0] for key in state)
     names = dict(zip(own, layers.split(), strict=True))
-    return {"{}.{}".format(names[k.rpartition(".")[0]], k.rpartition(".")[2]): t for k, t in state.items()}
+    return {
+        "{}.{}".format(names[k.rpartition(".")[0]], k.rpartition(".")[2]): t
+        for k, t in state.items()
+    }
 
 
 def same_network(a, b, channels):
@@ -150,7 +153,9 @@ def test_a_network_that_spandrel_knows(tmp_path):
 
     network = SPAN(num_in_ch=3, num_out_ch=3, feature_channels=8, upscale=2)
     torch.save(network.state_dict(), path := tmp_path / "a.pth")
-    engine = srdeploy.build_engine(srdeploy.export(path, output=tmp_path / "a.onnx"), output=tmp_path / "e")
+    engine = srdeploy.build_engine(
+        srdeploy.export(path, output=tmp_path / "a.onnx"), output=tmp_path / "e"
+    )
     assert srdeploy.validate(engine).agreement_db > 70
 
 
@@ -172,7 +177,9 @@ def test_real_checkpoints_score_as_measured_elsewhere(cli, shared_data, file, op
     path, data = shared_data / "checkpoints" / file, shared_data / "images/Set5"
     code, output, errors = cli("evaluate", *options, path, "--data", data, "--json")
     assert code == 0, errors
-    assert json.loads(output)["rows"][1]["scores"]["Set5"]["psnr_db"] == pytest.approx(measured_db, abs=0.02)
+    assert json.loads(output)["rows"][1]["scores"]["Set5"]["psnr_db"] == pytest.approx(
+        measured_db, abs=0.02
+    )
 
 
 @pytest.mark.parametrize(
@@ -182,4 +189,6 @@ def test_real_checkpoints_score_as_measured_elsewhere(cli, shared_data, file, op
 def test_whole_module_pickles_are_read(cli, shared_data, file, published_db):
     path, data = shared_data / "checkpoints" / file, shared_data / "images/Set5"
     output = cli("evaluate", path, "--scale", 4, "--data", data, "--json")[1]
-    assert json.loads(output)["rows"][1]["scores"]["Set5"]["psnr_db"] == pytest.approx(published_db, abs=0.15)
+    assert json.loads(output)["rows"][1]["scores"]["Set5"]["psnr_db"] == pytest.approx(
+        published_db, abs=0.15
+    )

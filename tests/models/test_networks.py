@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import srdeploy
-from srdeploy.calibration.int8 import calibrate
+from srdeploy.calibration.int8 import calibrate, reads_pixels
 from srdeploy.calibration.qdq import quantized
 from srdeploy.calibration.samples import collect
 from srdeploy.engines import Target
@@ -70,7 +70,9 @@ def test_every_scale_enlarges_and_trains_what_it_runs(name):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_from_pytorch_to_a_cpu_engine_and_tensorrt_plans(name, tmp_path):
     network = create(name, 4, **sizes(name)).eval()
-    write_weights(file := tmp_path / "w.safetensors", network.state_dict(), WeightsInfo(name, 4, sizes(name)))
+    write_weights(
+        file := tmp_path / "w.safetensors", network.state_dict(), WeightsInfo(name, 4, sizes(name))
+    )
     export = srdeploy.export(file, output=tmp_path / "net.onnx")
     model = read_graph(export)
     description = read_description(model, export)
@@ -94,7 +96,7 @@ def test_from_pytorch_to_a_cpu_engine_and_tensorrt_plans(name, tmp_path):
     for precision, graph in graphs.items():
         graph = to_fp16(graph)
         kernels = compiled(graph, precision, Target("tensorrt", Device.CUDA)).built.kernels
-        asked = {node.name for node in graph.graph if node.op_type == "Conv"}
+        asked = {node.name for node in graph.graph if node.op_type == "Conv" and reads_pixels(node)}
         asked &= calibration.layers.keys() if precision is Precision.INT8 else asked
         found = {layer for k in kernels if k.precision == precision for layer in k.layers}
         assert asked and asked <= found
@@ -118,5 +120,7 @@ def test_a_few_steps_lower_the_loss(name, training_pictures, tmp_path):
 )  # fmt: skip
 def test_shipped_weights_on_set5(cli, shared_data, name, scale, least_db):
     assert scale in shipped_weights(name)
-    output = cli("evaluate", name, "--scale", scale, "--data", shared_data / "images/Set5", "--json")[1]
+    output = cli(
+        "evaluate", name, "--scale", scale, "--data", shared_data / "images/Set5", "--json"
+    )[1]
     assert json.loads(output)["rows"][1]["scores"]["Set5"]["psnr_db"] >= least_db

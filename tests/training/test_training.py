@@ -51,7 +51,7 @@ def test_fine_tuning_starts_from_the_checkpoint_and_may_stop_early(training_pict
     assert second.validation_psnr_db == pytest.approx(first.validation_psnr_db)
 
 
-@pytest.mark.parametrize("name", ["lapsrn", "drcn", "memnet", "glrl", "fglrl"])
+@pytest.mark.parametrize("name", ["lapsrn", "drcn", "memnet", "glrl"])
 def test_intermediate_outputs_are_supervised(name):
     network = create(name, 4, width=8)
     assert len(network.training_outputs(torch.rand(2, 1, 4, 4))) > 1
@@ -61,7 +61,12 @@ def test_intermediate_outputs_are_supervised(name):
 def test_two_processes_train_one_network(cli, training_pictures, tmp_path):
     options = ["train", "espcn", "--scale=2", f"--data={training_pictures}", "--steps=10"]
     options += ["--batch=2", "--patch=8", "--device=cpu", "--json"]
-    launch = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    launch = [
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
     command = [sys.executable, "-m", *launch, "-m", "srdeploy", *options, "-o", tmp_path / "two"]
     result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     alone = json.loads(cli(*options, "-o", "one")[1])

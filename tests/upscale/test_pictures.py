@@ -18,7 +18,9 @@ from tests.support import engine_of, graph, levels_apart, noise, photo, pixels
 
 def bicubic(color):
     text = 'output = Resize<mode="cubic", cubic_coeff_a=-0.5>(input, , s)'
-    return engine_of(graph(text, ("n", color.channels, "h", "w"), s=np.array([1.0, 1, 2, 2])), 2, color)
+    return engine_of(
+        graph(text, ("n", color.channels, "h", "w"), s=np.array([1.0, 1, 2, 2])), 2, color
+    )
 
 
 @pytest.mark.parametrize("color", Color)
@@ -34,7 +36,9 @@ def test_every_channel_and_bit_goes_through(color, dtype, bands):
 
 def test_a_white_disc_on_transparent_black_gets_no_dark_fringe():
     inside = np.hypot(*np.mgrid[-12:12, -12:12]) < 8
-    high = upscale_pixels(bicubic(Color.RGB), (inside[..., None] * [255] * 1).repeat(4, 2).astype(np.uint8))
+    high = upscale_pixels(
+        bicubic(Color.RGB), (inside[..., None] * [255] * 1).repeat(4, 2).astype(np.uint8)
+    )
     assert high[high[..., 3] > 0, :3].min() == 255
     assert (high[0, 0, 3], high[24, 24, 3]) == (0, 255)
 
@@ -100,13 +104,20 @@ def test_an_interrupted_run_leaves_no_partial_file_and_resumes(cli, small_engine
     result = json.loads(cli("upscale", small_engine, pictures, "out", "--json")[1])
     assert (result["already_done"], len(result["written"])) == (["out/a.jpg"], 2)
     Image.fromarray(photo(8, 8)).save(pictures / "a.jpg")
-    assert json.loads(cli("upscale", small_engine, pictures, "out", "--json")[1])["written"] == ["out/a.jpg"]
+    assert json.loads(cli("upscale", small_engine, pictures, "out", "--json")[1])["written"] == [
+        "out/a.jpg"
+    ]
 
 
 def test_inputs_are_never_overwritten(cli, small_engine, pictures):
     before = (pictures / "a.png").read_bytes()
     Path("link").symlink_to(pictures)
-    for source, output in [("in", "in"), ("in", "link"), ("in/a.png", "link/a.png"), ("in/a.png", "in")]:
+    for source, output in [
+        ("in", "in"),
+        ("in", "link"),
+        ("in/a.png", "link/a.png"),
+        ("in/a.png", "in"),
+    ]:
         code, _, errors = cli("upscale", small_engine, source, output)
         assert code == 2 and "would overwrite the input" in errors
     assert (pictures / "a.png").read_bytes() == before

@@ -48,7 +48,9 @@ def test_tiles_equal_the_whole_picture(name, height, width, tile):
 def test_the_halo_of_18_convolutions_is_18():
     layers = " ".join(f"x{i + 1} = Conv<pads=[1,1,1,1]>(x{i}, w)" for i in range(18))
     blur = np.eye(3)[..., None, None] * np.full((3, 3), 1 / 9)
-    engine = engine_of(graph(f"x0 = Identity(input) {layers} output = Resize(x18, , s)", w=blur, s=S2), 2)
+    engine = engine_of(
+        graph(f"x0 = Identity(input) {layers} output = Resize(x18, , s)", w=blur, s=S2), 2
+    )
     assert engine.spec.halo == 18
     picture = pixels(96, 96, 3)
     assert levels_apart(upscale_pixels(engine, picture, 32), upscale_pixels(engine, picture)) <= 1
@@ -59,13 +61,20 @@ def test_any_io_and_channels_tile_exactly(color, io, height, width, bands):
     n = color.channels
     model = graph(NETWORKS["shuffle"], ("n", n, "h", "w"), w5=(4 * n, n, 5, 5))
     spec = framed_spec(engine_of(model, 2, color).spec, io, Matrix.BT709)
-    engine, picture = Engine(FunctionRunner(runner(wrap(model, spec))), spec), pixels(height, width, bands)
+    engine, picture = (
+        Engine(FunctionRunner(runner(wrap(model, spec))), spec),
+        pixels(height, width, bands),
+    )
     # NV12's own rounding is then scaled by the colour matrix.
     most = 2 if io is Io.NV12 else 1
-    assert levels_apart(upscale_pixels(engine, picture, 16), upscale_pixels(engine, picture)) <= most
+    assert (
+        levels_apart(upscale_pixels(engine, picture, 16), upscale_pixels(engine, picture)) <= most
+    )
     frame = to_frame(pixels(2 * height, 2 * width, 3), spec)
     np.testing.assert_allclose(
-        1.0 * run_frame(engine, frame, 32), engine.run(frame[None])[0], atol=1e-5 + (io is not Io.FLOAT)
+        1.0 * run_frame(engine, frame, 32),
+        engine.run(frame[None])[0],
+        atol=1e-5 + (io is not Io.FLOAT),
     )
 
 

@@ -16,15 +16,17 @@ from srdeploy.graph.ops import (
 
 SHUFFLE = (0, 1, 4, 2, 5, 3)
 UNSHUFFLE = (0, 1, 3, 5, 2, 4)
+MAX_PICKED_CHANNELS = 16
 LONG_RUN = 32
 """Values in a row, from which a Gather's block copies beat a Transpose."""
 
 
 def reshaped_shuffle(node: ir.Node, build: Builder) -> ir.Value | None:
-    """Reshape, Transpose, Reshape, as older exporters write a pixel shuffle or unshuffle."""
-    transpose = made_by(operands(node)[0], "Transpose") if node.op_type == "Reshape" else None
-    first = transpose and made_by(operands(transpose)[0], "Reshape")
-    if transpose is None or first is None:
+    """Reshape, Transpose, Reshape, as exporters may write a pixel shuffle or unshuffle."""
+    transpose = operands(node)[0].producer() if node.op_type == "Reshape" else None
+    if transpose is None or transpose.op_type != "Transpose":
+        return None
+    if (first := operands(transpose)[0].producer()) is None or first.op_type != "Reshape":
         return None
     x, split, result = operands(first)[0], first.outputs[0].shape, node.outputs[0].shape
     count, order = channels(x), tuple(attribute(transpose, "perm", ()))
@@ -40,11 +42,24 @@ def reshaped_shuffle(node: ir.Node, build: Builder) -> ir.Value | None:
     if order == UNSHUFFLE and (split[1], split[5], result[1]) == (count, factor, count * factor**2):
         if not _agree(result[2:], (split[2], split[4]), x.shape[2:], factor):
             return None
-        # SpaceToDepth orders channels by phase first, PyTorch by channel first.
-        order_by_channel = np.arange(count * factor**2).reshape(-1, count).T.reshape(-1)
-        packed = build.op("SpaceToDepth", x, blocksize=factor)
-        return packed if count == 1 else build.op("Gather", packed, order_by_channel, axis=1)
+        if count == 1:
+            return build.op("SpaceToDepth", x, blocksize=factor)
+        # SpaceToDepth orders channels otherwise than PyTorch, and OpenVINO miscomputes a Gather
+        # between it and a convolution. A strided convolution picks the same values.
+        if count <= MAX_PICKED_CHANNELS:
+            picks = np.eye(count * factor**2).reshape(-1, count, factor, factor)
+            return build.conv(x, picks, pads=[0] * 4, strides=(factor, factor))
     return None
+
+
+def idle_reshape(node: ir.Node, build: Builder) -> ir.Value | None:
+    """One that keeps channels, height and width, and so the batch. It would hide the halo."""
+    if node.op_type != "Reshape" or node.outputs[0].is_graph_output():
+        return None
+    x, result = operands(node)[0], node.outputs[0].shape
+    if x.shape is None or result is None or not channels(x):
+        return None
+    return x if x.shape[1:] == result[1:] and not x.shape.has_unknown_dim() else None
 
 
 def phase_major_shuffle(node: ir.Node, build: Builder) -> ir.Value | None:
