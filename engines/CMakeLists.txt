@@ -28,7 +28,8 @@ if(NOT (nlohmann_json_FOUND AND OpenSSL_FOUND AND PNG_FOUND))
 endif()
 
 # OpenVINO's wheel holds its C++ package. It is located without importing it.
-find_program(SRDEPLOY_PYTHON NAMES python3 python HINTS "$ENV{VIRTUAL_ENV}/bin")
+find_program(SRDEPLOY_PYTHON NAMES python3 python HINTS "$ENV{VIRTUAL_ENV}/bin"
+             NO_CMAKE_PATH NO_CMAKE_ENVIRONMENT_PATH)
 execute_process(
   COMMAND ${SRDEPLOY_PYTHON} -c
           "import importlib.util as u; print(u.find_spec('openvino').submodule_search_locations[0])"
@@ -71,7 +72,6 @@ endif()
 message(STATUS "srdeploy backends: ${backends}")
 foreach(backend tensorrt openvino onnxruntime)
   string(TOUPPER ${backend} name)
-
   if(backend IN_LIST backends)
     target_compile_definitions(core PRIVATE SRDEPLOY_${name}=1)
     target_sources(core PRIVATE src/${backend}.cpp)

@@ -22,7 +22,7 @@ class Site:
     worth: float
     """Multiply-adds, or for a skip as many as its memory traffic costs."""
     noise: float = 0.0
-    """The mean squared error that it adds to the output."""
+    """The weighted squared error that it adds to the output."""
 
 
 @dataclass(frozen=True)

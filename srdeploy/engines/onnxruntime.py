@@ -1,11 +1,12 @@
 """ONNX Runtime, on its CPU or CUDA provider. The engine is an ONNX file."""
 
 import json
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
 
 from srdeploy.engines.base import CPU_FP16_NOTE, BuildConfig, Built, LayerTime
@@ -34,9 +35,26 @@ def obstacle(device: Device) -> str | None:
 
 
 def build(graph: Path, output: Path, config: BuildConfig) -> Built:
-    shutil.copyfile(graph, output)
+    model = ir.load(graph, format="protobuf")
+    _unsigned_activations(model.graph)
+    ir.save(model, output, format="protobuf")
     widened = config.device is Device.CPU and config.precision is Precision.FP16
     return Built("ONNX Runtime", ort.__version__, (CPU_FP16_NOTE,) if widened else ())
+
+
+def _unsigned_activations(graph: ir.Graph) -> None:
+    """The same grid as uint8 around 128, which is what ONNX Runtime has x86 kernels for."""
+    middle = ir.val(
+        "middle_level", ir.DataType.UINT8, [], const_value=ir.tensor(np.array(128, np.uint8))
+    )
+    for node in graph:
+        if node.op_type == "QuantizeLinear":
+            graph.register_initializer(middle)
+            node.outputs[0].type = ir.TensorType(ir.DataType.UINT8)
+            for each in (node, *node.successors()):
+                each.replace_input_with(2, middle)
+    for value in [value for value in graph.initializers.values() if not value.uses()]:
+        del graph.initializers[str(value.name)]
 
 
 def load(engine: Path, config: BuildConfig, built: Built) -> "OnnxRuntimeRunner":

@@ -31,10 +31,10 @@ def noise(spec: ModelSpec, size: Size, batch: int = 1) -> Array:
 
 
 def take_turns(
-    calls: Mapping[K, Callable[[], object]], seconds: float, min_runs: int = 5
+    calls: Mapping[K, Callable[[], object]], seconds: float, min_runs: int = 5, warm_up: bool = True
 ) -> dict[K, Latency]:
     """Time each call for about `seconds`, in turns, so that a busy spell slows all alike."""
-    for call in calls.values():
+    for call in calls.values() if warm_up else ():
         runs, started = 0, time.perf_counter()
         while not runs or _warming(runs, time.perf_counter() - started, seconds):
             call()

@@ -7,9 +7,21 @@ files, never fetched.
 from importlib.resources import files
 from pathlib import Path
 
+import numpy as np
+
+from srdeploy.media.images import read_pixels
+from srdeploy.spec import Array, Size
+
 CALIBRATION = ("astronaut.png", "ihc.png", "hubble_deep_field.jpg", "brick.png", "grass.png")
 VALIDATION = ("chelsea.png", "coffee.png", "camera.png", "rocket.jpg")
 
 
 def photo_paths(names: tuple[str, ...]) -> list[Path]:
     return [Path(str(files("skimage") / "data" / name)) for name in names]
+
+
+def mirrored_photo(size: Size) -> Array:
+    """A validation photo as HWC uint8, cut or repeated to fill `size`."""
+    photo = read_pixels(photo_paths(VALIDATION)[1])[: size.height, : size.width]
+    spare = (0, size.height - photo.shape[0]), (0, size.width - photo.shape[1]), (0, 0)
+    return np.pad(photo, spare, "symmetric")

@@ -1,7 +1,7 @@
 """An ONNX file to an engine that has passed the quality gate."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -18,9 +18,8 @@ from srdeploy.engines.manifest import (
 )
 from srdeploy.engines.saturation import int8_weight_bits
 from srdeploy.errors import QualityError, SrdeployError
-from srdeploy.evaluate.pairs import PHOTOS, Pair, read_pairs
-from srdeploy.evaluate.validate import Budget, Case, Validation, cases, compare
-from srdeploy.exporters.reference import Reference, find_reference
+from srdeploy.evaluate.validate import Budget, Validation
+from srdeploy.exporters.reference import find_reference
 from srdeploy.files import refuse_overwrite, sha256, staging_folder
 from srdeploy.graph.frames import unwrap
 from srdeploy.graph.metadata import Description, read_description, read_graph
@@ -28,12 +27,10 @@ from srdeploy.graph.optimize import for_int8
 from srdeploy.media.folders import list_pictures
 from srdeploy.pipeline.arguments import PathName, SizeName, choice, optional_path, optional_size
 from srdeploy.pipeline.candidates import Candidate, compile_all, compile_forms, race, shape_range
+from srdeploy.pipeline.gate import Judge
 from srdeploy.pipeline.precision import Converted, FloatGraph, as_fp16, as_int8, layer_table
 from srdeploy.progress import log
 from srdeploy.spec import DEFAULT_MAX_DROP_DB, Device, Io, Precision, ReferenceChoice, ShapeRange
-
-GATE_MACS = 1e12
-"""For one pass over the gate's pictures. A heavy network is judged on their middles."""
 
 
 def build_engine(
@@ -85,7 +82,7 @@ def build_engine(
     against = ReferenceChoice.ONNX if prepared else choice(ReferenceChoice, reference)
     graph = FloatGraph(unwrap(model, spec), replace(spec, io=Io.FLOAT), pictures, calib_frames)
     calibrating = wanted is not Precision.FP32 and not prepared
-    judge = _Judge.of(
+    judge = Judge.of(
         find_reference(description.source, spec, export, sha256(export), against),
         graph,
         calibrating,
@@ -144,46 +141,6 @@ def build_engine(
     return path
 
 
-@dataclass(frozen=True)
-class _Judge:
-    """The gate, with the reference's outputs made once."""
-
-    expected: list[Case]
-    reference: str
-    pictures: str
-    budget: Budget
-
-    @staticmethod
-    def of(reference: Reference, graph: FloatGraph, calibrating: bool, budget: Budget) -> "_Judge":
-        scale = graph.spec.scale
-        photos, held_out = (
-            list(read_pairs(None, scale)),
-            graph.samples.held_out if calibrating else [],
-        )
-        side = max(32, int((GATE_MACS / graph.macs_per_pixel / len(photos + held_out)) ** 0.5))
-        pairs = [_middle(pair, side, scale) for pair in photos + held_out]
-        pictures = PHOTOS + (f" and {len(held_out)} held out from calibration" if held_out else "")
-        return _Judge(list(cases(reference.engine, pairs)), reference.name, pictures, budget)
-
-    def check(self, candidate: Candidate) -> Validation:
-        with candidate.open() as engine:
-            return compare(
-                engine,
-                self.expected,
-                self.budget,
-                reference=self.reference,
-                pictures=self.pictures,
-                simulated=not candidate.runnable,
-                with_ssim=False,
-            )
-
-
-def _middle(pair: Pair, side: int, scale: int) -> Pair:
-    top, left = (max(0, length - side) // 2 for length in pair.low.shape[:2])
-    high = pair.high[top * scale : (top + side) * scale, left * scale : (left + side) * scale]
-    return Pair(pair.name, pair.low[top : top + side, left : left + side], high)
-
-
 def _read_export(path: Path) -> tuple[Path, ir.Model, Description]:
     model = read_graph(path)
     if (description := read_description(model, path)) is not None:
@@ -216,7 +173,7 @@ def _float_rivals(
 
 
 def _select(
-    candidates: list[Candidate], rivals: list[Candidate], graph: FloatGraph, judge: _Judge
+    candidates: list[Candidate], rivals: list[Candidate], graph: FloatGraph, judge: Judge
 ) -> tuple[Candidate, Validation, list[Trial]]:
     """The fastest candidate that passes."""
     everyone = candidates + rivals

@@ -45,7 +45,7 @@ class LoadedEngine(Engine):
             return None
         with self._small_lock, tempfile.TemporaryDirectory() as folder:
             if self._small is None:
-                log.info("Compiling the same graph for pictures too small to pad exactly.")
+                log.info("Compiling the same graph for pictures smaller than %s.", self.shapes.min)
                 config = replace(
                     self._config, shapes=ShapeRange(least, self.shapes.max, self.shapes.max)
                 )

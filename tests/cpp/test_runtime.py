@@ -28,8 +28,10 @@ pytestmark = [
 
 def run(*command, code=0, **options):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    leaks = f"suppressions={Path(__file__).with_name('leaks.txt')}:print_suppressions=0"
+    environment = os.environ | {"PATH": path, "LSAN_OPTIONS": leaks}
     result = subprocess.run(
-        list(map(str, command)), capture_output=True, env=os.environ | {"PATH": path}, **options
+        list(map(str, command)), capture_output=True, env=environment, **options
     )
     assert result.returncode == code, result.stdout[-2000:] + result.stderr[-4000:]
     return result

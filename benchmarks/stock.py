@@ -1,0 +1,156 @@
+"""The other toolchains, each set up as its documentation advises.
+
+Imports are inside the functions, so that a process holds only the runtime that it measures.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import srdeploy
+from srdeploy.files import staging_folder
+from srdeploy.spec import Array
+
+os.environ["NNCF_CI"] = "1"  # Its switch for telemetry.
+Run = Callable[[Array], Array]
+Shape = tuple[int, ...] | None
+
+
+def ours(engine: Path, _: Shape) -> Run:
+    return srdeploy.load(engine).run
+
+
+def pytorch(export: Path, _: Shape, compiled: bool = False) -> Run:
+    import torch
+
+    module = reference(export).module.to(memory_format=torch.channels_last)
+    if compiled:
+        module = torch.compile(module, dynamic=False, options={"freezing": True})
+
+    def run(x: Array) -> Array:
+        with torch.no_grad():
+            return module(torch.from_numpy(x).to(memory_format=torch.channels_last)).numpy()
+
+    return run
+
+
+def torch_compile(export: Path, shape: Shape) -> Run:
+    return pytorch(export, shape, compiled=True)
+
+
+def onnx_runtime(graph: Path, shape: Shape) -> Run:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    for name, length in zip(("batch", "channels", "height", "width"), shape or (), strict=False):
+        options.add_free_dimension_override_by_name(name, length)
+    # Its threads would otherwise spin through the next runtime's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+    return lambda x: session.run(None, {"input": x})[0]
+
+
+def openvino(graph: Path, shape: Shape) -> Run:
+    """In FP32, which is its default on a CPU without BF16."""
+    import openvino as ov
+
+    model = ov.Core().read_model(graph)
+    if shape:
+        model.reshape(list(shape))
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+    request = ov.Core().compile_model(model, "CPU", settings).create_infer_request()
+    return lambda x: request.infer(x, share_inputs=True, share_outputs=True)[0]
+
+
+def ncnn(graph: Path, _: Shape) -> Run:
+    import ncnn
+
+    net = ncnn.Net()
+    net.opt.use_vulkan_compute = False
+    net.load_param(str(graph))
+    net.load_model(str(graph.with_suffix(".bin")))
+
+    def run(x: Array) -> Array:
+        with net.create_extractor() as extractor:
+            extractor.input("in0", ncnn.Mat(x[0]))
+            high = np.array(extractor.extract("out0")[1])
+        return high.reshape(1, -1, *high.shape[-2:])
+
+    return run
+
+
+def reference(export: Path) -> Any:
+    from srdeploy.exporters.reference import find_reference
+    from srdeploy.graph.metadata import read_description, read_graph
+    from srdeploy.spec import ReferenceChoice
+
+    found = read_description(read_graph(export), export)
+    return find_reference(found.source, found.spec, export, "", ReferenceChoice.SOURCE)
+
+
+def convert_for_ncnn(plain: Path) -> Path:
+    """With pnnx, from TorchScript, keeping FP32 weights."""
+    import torch
+
+    if not (output := plain.with_name("net.ncnn.param")).exists():
+        source = reference(plain)
+        example = torch.rand(1, source.engine.spec.color.channels, 32, 32)
+        package = Path(find_spec("pnnx").origin).parent
+        program = shutil.which("pnnx", path=package)
+        with staging_folder(output) as folder:
+            torch.jit.trace(source.module, example).save(folder / "net.pt")
+            shapes = [
+                f"inputshape{n}=[1,{example.shape[1]},{side},{side}]"
+                for n, side in (("", 32), (2, 48))
+            ]
+            subprocess.run(
+                [program, "net.pt", "fp16=0", *shapes], cwd=folder, capture_output=True, check=True
+            )
+            for suffix in (".bin", ".param"):
+                (folder / output.name).with_suffix(suffix).replace(output.with_suffix(suffix))
+    return output
+
+
+def quantize_with_nncf(plain: Path, crops: list[Array]) -> Path:
+    from contextlib import redirect_stdout
+
+    import nncf
+    import openvino as ov
+
+    if not (output := plain.with_name("nncf.xml")).exists():
+        with redirect_stdout(sys.stderr):
+            model = nncf.quantize(
+                ov.Core().read_model(plain), nncf.Dataset(crops), subset_size=len(crops)
+            )
+        ov.save_model(model, output, compress_to_fp16=False)
+    return output
+
+
+def quantize_with_onnx_runtime(plain: Path, crops: list[Array]) -> Path:
+    from onnxruntime import quantization as q
+
+    class Reader(q.CalibrationDataReader):
+        feeds = iter([{"input": crop} for crop in crops])
+
+        def get_next(self) -> dict[str, Array] | None:
+            return next(self.feeds, None)
+
+    if not (output := plain.with_name("quantize_static.onnx")).exists():
+        with staging_folder(output) as folder:
+            q.quant_pre_process(plain, folder / "ready.onnx", skip_symbolic_shape=True)
+            q.quantize_static(
+                folder / "ready.onnx",
+                output,
+                Reader(),
+                per_channel=True,
+                activation_type=q.QuantType.QUInt8,
+            )
+    return output
