@@ -161,10 +161,11 @@ def _output_path(
 def _float_rivals(
     graph: FloatGraph, description: Description, ranges: dict[Target, ShapeRange], folder: Path
 ) -> list[Candidate]:
-    """What the user would run instead of INT8: FP16 on a GPU, and FP32 on a CPU."""
-    target = next(iter(ranges))
+    """The same runtime without INT8: in FP16 on a GPU, and in FP32 on a CPU."""
+    target, shapes = next(iter(ranges.items()))
     if target.obstacle():
         return []
+    ranges = {target: shapes}
     if target.device is Device.CUDA:
         return compile_all(
             as_fp16(graph).model, replace(description, precision=Precision.FP16), ranges, folder

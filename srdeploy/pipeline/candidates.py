@@ -163,4 +163,7 @@ def race(candidates: Sequence[Candidate], macs_per_pixel: float) -> list[float]:
         calls = {
             i: partial(stack.enter_context(c.open()).run, frame) for i, c in enumerate(candidates)
         }
-        return [latency.p50_ms for latency in take_turns(calls, TRIAL_SECONDS).values()]
+        # A run of many seconds needs no warm-up, and is its own average.
+        heavy = size.pixels * macs_per_pixel > 2 * TRIAL_MACS
+        times = take_turns(calls, TRIAL_SECONDS, min_runs=1 if heavy else 5, warm_up=not heavy)
+        return [latency.p50_ms for latency in times.values()]
