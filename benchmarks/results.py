@@ -32,7 +32,10 @@ def _cell(result: dict[str, Any], runtime: str) -> str:
     ceiling = result["ceilings"]["INT8" if "INT8" in runtime else "FP32"]
     quality = f"{row['psnr_db']:.2f} dB" if row["psnr_db"] else "untrained"
     share = row["macs"] / row["ms"] * 1000 / ceiling
-    return f"**{row['ms']:.{int(row['ms'] < 100)}f} ms**<br>{quality}<br>{row['peak_mb']:.0f} MB<br>{share:.0%}"
+    return (
+        f"**{row['ms']:.{int(row['ms'] < 100)}f} ms**<br>{quality}<br>{row['peak_mb']:.0f} "
+        f"MB<br>{share:.0%}"
+    )
 
 
 def plot(measured: dict[str, Any], path: Path) -> None:

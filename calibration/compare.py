@@ -59,10 +59,12 @@ def nncf(plain: Path, crops: list[Array]) -> Quantized:
     macs = {True: 0, False: 0}
     for node in model.get_ops():
         if "Convolution" in (kind := node.get_type_name()):
-            each = node.input(0) if "Backprop" in kind else node.output(0)
+            each = node.input_value(0) if "Backprop" in kind else node.output(0)
             # Only quantised weights are computed from something, and not plain constants.
             quantized = node.input_value(1).get_node().get_type_name() != "Constant"
-            macs[quantized] += math.prod(each.shape) * math.prod(list(node.input(1).shape)[1:])
+            macs[quantized] += math.prod(each.shape) * math.prod(
+                list(node.input_value(1).shape)[1:]
+            )
     return stock.openvino(path, None), macs[True] / sum(macs.values())
 
 

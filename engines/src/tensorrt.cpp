@@ -59,7 +59,11 @@ Dims4 dims(Format format, Size size) {
 
 std::string build_plan(const Bundle& bundle, Size least, Size usual, Size largest) {
   const auto builder = own(createInferBuilder(logger), "start");
+#if NV_TENSORRT_MAJOR < 11
   const auto typed = 1u << static_cast<unsigned>(NetworkDefinitionCreationFlag::kSTRONGLY_TYPED);
+#else
+  const auto typed = 0u;  // Every network is.
+#endif
   const auto network = own(builder->createNetworkV2(typed), "create a network");
   const auto parser = own(nvonnxparser::createParser(*network, logger), "create a parser");
   const std::string graph = bundle.read(bundle.graph);

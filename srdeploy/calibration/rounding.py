@@ -32,7 +32,7 @@ class InputStatistics:
         self.conv, self.count = conv, 0
         size = conv.weight[0].size
         self.blocks = np.array_split(np.arange(size), -(-size // MAX_BLOCK))
-        self.origin: Array | None = None
+        self.origin: Array = np.zeros(size)
         self.total, self.non_zero = np.zeros(size), np.zeros(size)
         self.products = [np.zeros((len(block),) * 2, np.float32) for block in self.blocks]
 
@@ -40,7 +40,7 @@ class InputStatistics:
         conv, (top, left, bottom, right) = self.conv, self.conv.pads
         padded = np.pad(tensor[0], ((0, 0), (top, bottom), (left, right)))
         span = [(k - 1) * d + 1 for k, d in zip(conv.weight.shape[2:], conv.dilations, strict=True)]
-        windows = sliding_window_view(padded, span, (1, 2))[  # type: ignore[call-overload]
+        windows = sliding_window_view(padded, span, (1, 2))[
             :, :: conv.strides[0], :: conv.strides[1], :: conv.dilations[0], :: conv.dilations[1]
         ]
         places = windows.shape[1] * windows.shape[2]
@@ -50,7 +50,7 @@ class InputStatistics:
         )
         self.non_zero += np.count_nonzero(patches, axis=0)
         # Products are taken about a rough mean, or float32 would lose the variance to it.
-        self.origin = patches.mean(0) if self.origin is None else self.origin
+        self.origin = self.origin if self.count else patches.mean(0)
         patches = patches - self.origin
         self.count += len(patches)
         self.total += patches.sum(0)

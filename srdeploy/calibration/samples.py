@@ -77,7 +77,10 @@ def collect(
             pairs.append(make_pair(path.name, crop, spec.scale))
     source = f"{len(photos)} freely licensed photos from scikit-image"
     if folder is not None:
-        source = f"{len(own)} {'frames' if as_frames else 'pictures'} in {folder.resolve().name} and {source}"
+        source = (
+            f"{len(own)} {'frames' if as_frames else 'pictures'} in {folder.resolve().name} and "
+            f"{source}"
+        )
     return Samples(
         [crops[i] for i in order],
         {name: _batch(pixels, spec) for name, pixels in patterns().items()},

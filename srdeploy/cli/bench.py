@@ -41,7 +41,8 @@ def bench(
     print_table(["", "p50 (ms)", "p99 (ms)", "Runs"], rows)
     speedup = f", {result.speedup:.1f}x PyTorch" if result.speedup else ""
     say(
-        f"{result.frames_per_second:.1f} frames/s, {result.output_megapixels_per_second:.1f} output megapixels/s{speedup}."
+        f"{result.frames_per_second:.1f} frames/s, {result.output_megapixels_per_second:.1f} "
+        f"output megapixels/s{speedup}."
     )
     on_gpu = f", and {result.gpu_memory_mb:.0f} MB on the GPU" if result.gpu_memory_mb else ""
     say(f"Peak memory: {result.peak_memory_mb:.0f} MB for the whole process{on_gpu}.")

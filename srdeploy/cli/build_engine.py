@@ -30,7 +30,7 @@ def build_engine(
     output: o.Output = None,
     json: o.Json = False,
 ) -> None:
-    """Compile an export (FP32 unless told otherwise). Only an engine that passes the gate is kept."""
+    """Compile an export (FP32 unless told otherwise). Only an engine that passes is kept."""
     precision, onnx_file = o.one_precision(fp32, fp16, int8), given_or_latest("export", onnx_file)
     from srdeploy.engines.manifest import read_manifest
     from srdeploy.evaluate.summary import engine_lines
@@ -63,7 +63,8 @@ def build_engine(
         say(line)
     gate = manifest.gate
     say(
-        f"Gate passed{' (simulated)' if gate.simulated else ''}: {gate.drop_db:z.4f} dB lost against "
+        f"Gate passed{' (simulated)' if gate.simulated else ''}: {gate.drop_db:z.4f} dB lost "
+        "against "
         f"{gate.reference} (budget {gate.max_drop_db:g}), on {gate.pictures}."
     )
     kept = sorted((layer for layer in manifest.layers if layer.reason), key=lambda x: -x.mac_share)

@@ -29,7 +29,7 @@ def deploy(
     report: o.Report = None,
     json: o.Json = False,
 ) -> None:
-    """Export, build, validate and time. Without a precision, picks the fastest within the budget."""
+    """Export, build, validate and time. Without a precision, picks the fastest within budget."""
     precision = o.one_precision(fp32, fp16, int8)
     from srdeploy.evaluate.summary import engine_lines
     from srdeploy.pipeline.deploy import deploy

@@ -13,7 +13,8 @@ def doctor(json: o.Json = False) -> None:
     say(f"CPU: {found.cpu}. GPU: {found.gpu or 'none found'}.")
     print_table(["Backend", "State"], found.backends.items(), 2)
     say(
-        f"auto takes {' or '.join(found.auto)}{', whichever is faster' if len(found.auto) > 1 else ''}."
+        "auto takes "
+        f"{' or '.join(found.auto)}{', whichever is faster' if len(found.auto) > 1 else ''}."
     )
     for warning in found.warnings:
         say(warning)

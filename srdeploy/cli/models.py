@@ -39,5 +39,6 @@ def models(
     )
     print_table(header, rows, 5)
     say(
-        f"Counts are at x{scale}; MACs/px is multiply-adds per input pixel. Paper is the published Set5 PSNR at x4."
+        f"Counts are at x{scale}; MACs/px is multiply-adds per input pixel. Paper is the "
+        "published Set5 PSNR at x4."
     )

@@ -50,5 +50,6 @@ def train(
     if json:
         return print_json({"weights": path, **vars(result)})
     say(
-        f"Wrote {path}: step {result.best_step}, validation PSNR {result.validation_psnr_db:.3f} dB."
+        f"Wrote {path}: step {result.best_step}, validation PSNR "
+        f"{result.validation_psnr_db:.3f} dB."
     )

@@ -34,9 +34,11 @@ def upscale(
         say(f"Wrote {result.written[0]}.")
     else:
         say(
-            f"Wrote {len(result.written)} pictures in {paths[-1]}; {len(result.already_done)} were already done."
+            f"Wrote {len(result.written)} pictures in {paths[-1]}; "
+            f"{len(result.already_done)} were already done."
         )
     if result.failed:
         raise SrdeployError(
-            f"{len(result.failed)} of the files failed, as listed above. Mend them and run the command again."
+            f"{len(result.failed)} of the files failed, as listed above. Mend them and run "
+            "the command again."
         )

@@ -42,17 +42,21 @@ def validate(
         )
         worst = next(image for image in result.images if image.name == result.worst_image)
         say(
-            f"Drop: {result.drop_db:z.4f} dB (budget {result.max_drop_db:g}). Engine against {result.reference}: {result.agreement_db:.1f} dB."
+            f"Drop: {result.drop_db:z.4f} dB (budget {result.max_drop_db:g}). Engine against "
+            f"{result.reference}: {result.agreement_db:.1f} dB."
         )
         say(
-            f"Worst image: {worst.name}, {worst.drop_db:z.4f} dB lost, largest error {worst.difference.worst_error_levels:.1f} levels."
+            f"Worst image: {worst.name}, {worst.drop_db:z.4f} dB lost, largest error "
+            f"{worst.difference.worst_error_levels:.1f} levels."
         )
         say(
-            f"Bias per channel: {', '.join(f'{b:+.3f}' for b in result.bias_levels)} levels. Non-finite values: {result.non_finite}."
+            f"Bias per channel: {', '.join(f'{b:+.3f}' for b in result.bias_levels)} levels. "
+            f"Non-finite values: {result.non_finite}."
         )
         say(f"Pictures: {result.pictures}. Protocol: {result.protocol}.")
         say("PASS" if result.passed else "FAIL")
     if not result.passed:
         raise QualityError(
-            f"{path} is past its budget: {'; '.join(result.failures)}. Rebuild it with --calib on such pictures, or at a higher precision."
+            f"{path} is past its budget: {'; '.join(result.failures)}. Rebuild it with "
+            "--calib on such pictures, or at a higher precision."
         )

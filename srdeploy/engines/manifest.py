@@ -1,4 +1,4 @@
-"""The JSON file beside an engine, which says what it is and proves that its files belong together."""
+"""The JSON file beside an engine, which says what it is and which files belong to it."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -9,12 +9,12 @@ import onnx
 
 from srdeploy.engines import Target
 from srdeploy.engines.base import BuildConfig, any_size
-from srdeploy.spec import Color, Device, ModelSpec, Precision
+from srdeploy.spec import Array, Color, Device, ModelSpec, Precision
 
 CHANNELS = 32
-GRAPH = f"""
+GRAPH = """
 <ir_version: 10, opset_import: ["" : 20]>
-probe (float[1,1,8,8] input) => (float[1,1,8,8] output) {{
+probe (float[1,1,8,8] input) => (float[1,1,8,8] output) {
     wide = Conv(input, spread)
     q1 = QuantizeLinear(wide, step, zero)
     x = DequantizeLinear(q1, step, zero)
@@ -23,7 +23,7 @@ probe (float[1,1,8,8] input) => (float[1,1,8,8] output) {{
     q2 = QuantizeLinear(sums, sum_step, zero)
     y = DequantizeLinear(q2, sum_step, zero)
     output = Conv(y, gather)
-}}
+}
 """
 
 
@@ -33,7 +33,7 @@ def int8_weight_bits(target: Target) -> int:
     if target.device is not Device.CPU:
         return 8
     model = onnx.parser.parse_model(GRAPH)
-    constants = {
+    constants: dict[str, Array] = {
         "spread": np.ones((CHANNELS, 1, 1, 1), np.float32),
         "weights": np.full((CHANNELS, CHANNELS, 1, 1), 127, np.int8),
         "gather": np.full((1, CHANNELS, 1, 1), CHANNELS**-2, np.float32),

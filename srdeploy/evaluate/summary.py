@@ -8,7 +8,8 @@ def engine_lines(manifest: Manifest) -> list[str]:
     spec, built = manifest.spec, manifest.built
     lines = [
         f"{spec.name} x{spec.scale} in {manifest.precision.upper()}: {built.runtime} "
-        f"{built.runtime_version} ({manifest.backend}) on {manifest.hardware}, for {manifest.shapes}.",
+        f"{built.runtime_version} ({manifest.backend}) on {manifest.hardware}, for "
+        f"{manifest.shapes}.",
         *built.notes,
     ]
     rivals = [t for t in manifest.trials if t.precision is manifest.precision]

@@ -65,7 +65,7 @@ def finish(
 
 
 def with_geometry(spec: ModelSpec, forms: list[ir.Model]) -> ModelSpec:
-    """Every form of a graph gives a safe halo, but rewritten kernels have zero taps that widen it."""
+    """Every form of a graph gives a safe halo, but zero taps in rewritten kernels widen it."""
     if not (known := [reach for form in forms if (reach := halo_and_alignment(form))]):
         return spec
     halo, alignment = min(known)

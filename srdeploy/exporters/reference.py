@@ -23,7 +23,7 @@ class Reference:
     def __init__(
         self, on_planes: Callable[[Array], Array], spec: ModelSpec, name: str, module: Any = None
     ) -> None:
-        """`on_planes` runs float planes; `engine` has the I/O of `spec`. `module` is any nn.Module."""
+        """`on_planes` runs float planes, and `engine` has the I/O of `spec`."""
         self.on_planes, self.name, self.module = on_planes, name, module
         self.engine = Engine(FunctionRunner(around(on_planes, spec)), spec)
 

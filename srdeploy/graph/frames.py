@@ -72,7 +72,7 @@ def around(run: Callable[[Array], Array], spec: ModelSpec) -> Callable[[Array], 
     """A function on float planes, such as a PyTorch module, given the I/O that `spec` names."""
     if spec.io is Io.FLOAT:
         return run
-    shape = ["batch", spec.color.channels, None, None]
+    shape: list[int | str | None] = ["batch", spec.color.channels, None, None]
     low, high = (ir.val(name, ir.DataType.FLOAT, shape) for name in ("low", "high"))
     hollow = ir.Graph([low, high], [high], nodes=[], opset_imports={"": 19}, name="frames")
     frame, planes, output = _convert(Builder(hollow, "frames"), high, spec, bgr=False)

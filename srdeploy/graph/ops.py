@@ -178,7 +178,7 @@ class Builder:
     def constant(self, array: Array) -> ir.Value:
         name = self.name(f"{self.layer}/const")
         tensor = ir.tensor(np.array(array, order="C"), name=name)
-        value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(name, tensor.dtype, np.shape(array), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

@@ -42,14 +42,18 @@ def multiply_adds(model: ir.Model, shapes: Shapes) -> dict[str, int]:
     for node in model.graph:
         if node.op_type not in ("Conv", "ConvTranspose", "MatMul", "Gemm"):
             continue
-        x, weight = (shapes.get(str(v.name)) or tuple(v.shape or ()) for v in operands(node)[:2])
+        x, weight = (shapes.get(str(v.name)) or _declared(v) for v in operands(node)[:2])
         result = shapes[str(node.outputs[0].name)]
         if node.op_type in ("MatMul", "Gemm"):
-            counts[str(node.name)] = math.prod(result) * math.prod(x[-1:])  # type: ignore[arg-type]
+            counts[str(node.name)] = math.prod(result) * math.prod(x[-1:])
         else:
             each = x if node.op_type == "ConvTranspose" else result
-            counts[str(node.name)] = math.prod(each) * math.prod(weight[1:])  # type: ignore[arg-type]
+            counts[str(node.name)] = math.prod(each) * math.prod(weight[1:])
     return counts
+
+
+def _declared(value: ir.Value) -> tuple[int, ...]:
+    return () if value.shape is None else value.shape.numpy()
 
 
 def _reader(proto: onnx.ModelProto, names: Sequence[str]) -> Callable[[Array], list[Array]]:

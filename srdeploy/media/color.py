@@ -40,7 +40,7 @@ def to_float(pixels: Array) -> Floats:
     return np.divide(planes, np.iinfo(pixels.dtype).max, dtype=np.float32, order="C")
 
 
-def to_pixels(planes: Floats, dtype: Any = np.uint8) -> Array:
+def to_pixels(planes: Array, dtype: Any = np.uint8) -> Array:
     """CHW planes as HWC integer pixels, clamped and rounded."""
     return np.rint(planes.clip(0, 1) * np.iinfo(dtype).max).astype(dtype).transpose(1, 2, 0)
 

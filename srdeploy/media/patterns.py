@@ -6,7 +6,6 @@ from srdeploy.media.resize import reduce
 from srdeploy.spec import Array
 
 SIDE = 48
-SMOOTH = ("white", "black", "ramp")
 
 
 def patterns() -> dict[str, Array]:

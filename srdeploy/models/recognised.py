@@ -17,7 +17,7 @@ from srdeploy.progress import log
 from srdeploy.spec import Color
 
 TRAINED_FOR = 0.4
-"""A network gains at least this share of its best gain over bicubic at a scale it was trained for."""
+"""At a scale that it was trained for, a network has this share of its best gain or more."""
 UNSUITED = 0.15
 
 
@@ -107,7 +107,8 @@ def _names(module: nn.Module, reading: Reading) -> dict[str, str]:
     own = list(dict.fromkeys(layer for layer, _, _ in keys))
     if len(own) != len(reading.layers):
         raise SrdeployError(
-            f"The checkpoint has {len(reading.layers)} layers, but {reading.model} at its sizes has "
+            f"The checkpoint has {len(reading.layers)} layers, but {reading.model} at its "
+            "sizes has "
             f"{len(own)}. Use a whole file, or give its class as file.py:Name with --weights."
         )
     theirs = dict(zip(own, reading.layers, strict=True))

@@ -190,6 +190,7 @@ def _select(
             return winner, validation, trials
         failures.append(f"On {winner.target}, {'; '.join(validation.failures)}.")
     raise QualityError(
-        f"The engine failed the quality gate, so none was written. {' '.join(dict.fromkeys(failures))} "
+        "The engine failed the quality gate, so none was written. "
+        f"{' '.join(dict.fromkeys(failures))} "
         "Use a higher precision, or raise --max-drop."
     )

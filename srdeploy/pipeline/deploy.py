@@ -95,7 +95,7 @@ def deploy(
         )
 
     best = min((one for one in engines if one.validation.passed), key=cost, default=None)
-    return Deployment(onnx_file, best and best.engine, engines, refused)
+    return Deployment(onnx_file, best.engine if best else None, engines, refused)
 
 
 def _precisions(precision: str | None, backend: str, device: Device | None) -> list[Precision]:

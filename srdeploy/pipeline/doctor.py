@@ -50,4 +50,4 @@ def doctor() -> Diagnosis:
             "onnxruntime and onnxruntime-gpu share their files. Uninstall both, then install one."
         )
     auto = [str(target) for target in choose("auto", None, Precision.FP32)]
-    return Diagnosis(installed, cpu(), found and found.name, backends, auto, warnings)
+    return Diagnosis(installed, cpu(), found.name if found else None, backends, auto, warnings)

@@ -111,8 +111,10 @@ def as_int8(
     if not outcome.holds:
         found = outcome.validation
         raise QualityError(
-            f"INT8 cannot meet a budget of {found.max_drop_db:g} dB. The best is {found.drop_db:.4f} dB, "
-            f"with only {outcome.share:.0%} of the multiply-adds in INT8: {outcome.shortfall}. No engine was "
+            f"INT8 cannot meet a budget of {found.max_drop_db:g} dB. The best is "
+            f"{found.drop_db:.4f} dB, "
+            f"with only {outcome.share:.0%} of the multiply-adds in INT8: "
+            f"{outcome.shortfall}. No engine was "
             "written. Raise --max-drop, try --distil, or use --fp16."
         )
     converted, sites = convert(outcome.calibration, outcome.chosen), outcome.calibration.sites

@@ -130,7 +130,7 @@ def _write(
         )
     notes = [line for one in engines for line in engine_lines(one.manifest)]
     notes += [f"No {name.upper()} engine. {reason}" for name, reason in refused.items()]
-    speedup = shown.benchmark and shown.benchmark.speedup
+    speedup = shown.benchmark.speedup if shown.benchmark else None
     page = Page(
         shown.engine.name,
         manifest,

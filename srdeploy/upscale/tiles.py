@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Span:
-    """One window along one axis, in input pixels. It overhangs only if it is longer than the axis."""
+    """One window along one axis, in input pixels. It overhangs only if the axis is shorter."""
 
     start: int
     length: int

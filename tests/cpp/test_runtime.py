@@ -182,7 +182,9 @@ def test_the_documented_pipe_between_two_ffmpegs(build, bundle):
     run("bash", "-o", "pipefail", "-c", command.replace("1280x720", "640x360"))
     frames = [
         np.frombuffer(
-            run("ffmpeg", "-i", name, *"-s 160x90 -f rawvideo -pix_fmt rgb24 -".split()).stdout,
+            run(
+                "ffmpeg", "-i", name, *["-s", "160x90", "-f", "rawvideo", "-pix_fmt", "rgb24", "-"]
+            ).stdout,
             np.uint8,
         )
         for name in ("in.mp4", "out.mp4")
@@ -202,3 +204,10 @@ def test_an_example_builds_against_the_installed_library(build, bundle):
     assert abs(int(run("example/example", bundle).stdout.split()[-1]) - 128) < 8
     assert run("example/example_c", bundle).stdout.startswith(b"PASS")
     assert run("prefix/bin/srdeploy-run", bundle, "--verify").stdout.startswith(b"PASS")
+
+
+@pytest.mark.parametrize(
+    "stored", sorted(ROOT.glob("tests/stored/v*/bundle")), ids=lambda path: path.parent.name
+)
+def test_a_bundle_of_each_format_version_verifies(build, stored):
+    assert run(build / "srdeploy-run", stored, "--verify").stdout.startswith(b"PASS")

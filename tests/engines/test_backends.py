@@ -64,7 +64,8 @@ def test_the_torch_backend_compiles_a_fixed_size(small_export, tmp_path):
         ' output = Resize<mode="linear">(a, , , b)',
         'a = Pad<mode="reflect">(input, pads) output = AveragePool<kernel_shape=[2,2]>(a)',
         "a = GlobalAveragePool(input) b = Sigmoid(a) c = Mul(input, b) output = Gelu(c)",
-        "a, b, c = Split<axis=1, num_outputs=3>(input) d = Concat<axis=1>(c, a) output = Softmax<axis=1>(d)",
+        "a, b, c = Split<axis=1, num_outputs=3>(input) d = Concat<axis=1>(c, a) output = "
+        "Softmax<axis=1>(d)",
         "a = Slice(input, starts, ends, axes) output = ReduceMean(a, axes)",
     ],
 )

@@ -240,7 +240,8 @@ def test_wide_pointwise_layers_run_in_strips(height, width):
         "a = Conv<pads=[2,2,0,0]>(input, w) output = Add(a, input)",
         "a = Conv<pads=[1,1,1,1]>(input, w) b = Add(a, input) output = Mul(a, b)",
         "output = ConvTranspose<strides=[2,2]>(input, w)",
-        'output = Resize<mode="linear", coordinate_transformation_mode="align_corners">(input, , s)',
+        'output = Resize<mode="linear", '
+        'coordinate_transformation_mode="align_corners">(input, , s)',
         'a = Resize<coordinate_transformation_mode="align_corners">(input, , s) output = Relu(a)',
         'a = Resize<mode="linear">(input, , half) output = Relu(a)',
         "a = Softmax<axis=3>(input) output = Hardmax(a)",

@@ -89,7 +89,7 @@ DENSE = "dense_blocks.0.block.0.conv dense_blocks.0.block.1.conv"
 RRDB = " ".join(f"body.0.rdb{d}.conv{c}" for d in (1, 2, 3) for c in range(1, 6))
 EDSR = {"width": 8, "blocks": 1, "residual_scale": 1}
 RDN = {"width": 8, "blocks": 1, "layers": 1, "growth": 4}
-PYRAMID = "laplacian_pyramid_conv{0}.0.cl.0 laplacian_pyramid_conv{0}.1 laplacian_pyramid_conv{1} laplacian_pyramid_conv{2}"
+PYRAMID = "#{0}.0.cl.0 #{0}.1 #{1} #{2}".replace("#", "laplacian_pyramid_conv")
 # fmt: off
 LAYOUTS = [
     ("srcnn", 2, {}, "conv1 conv2 conv3", {}),

@@ -19,7 +19,8 @@ from tests.support import engine_of, graph, levels_apart, noise, pixels
 S2 = np.array([1.0, 1, 2, 2])
 NETWORKS = {
     "shuffle": "a = Conv<pads=[2,2,2,2]>(input, w5) output = DepthToSpace<blocksize=2>(a)",
-    "dilated": 'a = Conv<pads=[3,3,3,3], dilations=[3,3]>(input, w) output = Resize<mode="cubic">(a, , s)',
+    "dilated": "a = Conv<pads=[3,3,3,3], dilations=[3,3]>(input, w)"
+    ' output = Resize<mode="cubic">(a, , s)',
     "transposed": "output = ConvTranspose<strides=[2,2], pads=[4,4,3,3]>(input, w9)",
     "unshuffle": "a = SpaceToDepth<blocksize=2>(input) b = Conv<pads=[1,1,1,1]>(a, packed)"
     " output = DepthToSpace<blocksize=4>(b)",

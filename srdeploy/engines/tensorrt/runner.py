@@ -139,7 +139,7 @@ class TensorRtRunner:
         device = _checked(cuda.cudaMalloc(size))
         self._for_shape.callback(cuda.cudaFree, device)
         memory = (ctypes.c_byte * size).from_address(int(host))
-        return np.frombuffer(memory, self._spec.dtype).reshape(shape), int(device)
+        return np.frombuffer(memoryview(memory), self._spec.dtype).reshape(shape), int(device)
 
     def _enqueue(self) -> None:
         if not self._context.execute_async_v3(int(self._stream)):

@@ -39,7 +39,7 @@ class ErrorMap:
 
 
 def views(engine: Engine, reference: Engine, pairs: Sequence[Pair]) -> tuple[list[Crops], ErrorMap]:
-    """The busiest part of each picture, and where the engine departs from the reference in the first."""
+    """The busiest part of each picture, and the error map of the first."""
     spec, crops, maps = engine.spec, [], []
     for pair in (fitted(pair, spec) for pair in pairs):
         frame = to_frame(pair.low, spec)

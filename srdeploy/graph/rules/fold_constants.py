@@ -30,7 +30,7 @@ def affine_after_conv(node: ir.Node, build: Builder) -> ir.Value | None:
 def gain_before_conv(node: ir.Node, build: Builder) -> ir.Value | None:
     """Only a scale: a shift would change what the zero padding stands for."""
     conv = Conv.read(node)
-    scaling = conv and made_by(conv.input, "Mul", "Div")
+    scaling = made_by(conv.input, "Mul", "Div") if conv else None
     if conv is None or scaling is None or (found := _affine(scaling)) is None:
         return None
     x, gain, _ = found

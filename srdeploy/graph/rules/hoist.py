@@ -41,7 +41,7 @@ def ahead_of_nearest(node: ir.Node, build: Builder) -> ir.Value | None:
 def ahead_of_shuffle(node: ir.Node, build: Builder) -> ir.Value | None:
     """Pointwise operations, with their per-channel constants repeated for every phase."""
     variable = pointwise_input(node)
-    shuffle = variable and made_by(variable, "DepthToSpace")
+    shuffle = made_by(variable, "DepthToSpace") if variable else None
     if variable is None or shuffle is None or not (count := channels(variable)):
         return None
     repeat = np.tile if attribute(shuffle, "mode", "DCR") == "DCR" else np.repeat

@@ -17,7 +17,7 @@ from srdeploy.graph.ops import (
 def split_conv_of_concat(node: ir.Node, build: Builder) -> ir.Value | None:
     """Split where a part was enlarged by repetition, so that its share can run at input size."""
     conv = Conv.read_plain(node)
-    concat = conv and made_by(conv.input, "Concat")
+    concat = made_by(conv.input, "Concat") if conv else None
     if conv is None or concat is None or not joins_channels(concat):
         return None
     parts = operands(concat)

@@ -62,8 +62,8 @@ def _own_copy(value: ir.Value | None, build: Builder) -> ir.Value | None:
     """Of weights or a constant. OpenVINO does not fuse layers that share theirs."""
     if (array := constant(value)) is not None:
         return build.constant(array)
-    node = value and value.producer()
-    return node and build.like(node, [_own_copy(part, build) for part in node.inputs])
+    node = value.producer() if value else None
+    return None if node is None else build.like(node, [_own_copy(v, build) for v in node.inputs])
 
 
 def _shape(value: ir.Value) -> tuple[int, ...]:

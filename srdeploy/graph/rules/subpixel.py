@@ -49,7 +49,7 @@ def transposed_conv(node: ir.Node, build: Builder) -> ir.Value | None:
 def conv_of_nearest(node: ir.Node, build: Builder) -> ir.Value | None:
     """Zero padding at output size is zero padding at input size, so borders stay exact."""
     conv = Conv.read_plain(node)
-    resize = conv and made_by(conv.input, "Resize")
+    resize = made_by(conv.input, "Resize") if conv else None
     if conv is None or resize is None or not conv.radius or not (factor := nearest_factor(resize)):
         return None
     radius = -(-conv.radius // factor)

@@ -11,6 +11,11 @@ from torch import Tensor, nn
 from srdeploy.models.networks.base import Network, conv, transposed
 
 
+def bias(layer: nn.Conv2d) -> Tensor:
+    assert layer.bias is not None
+    return layer.bias
+
+
 def leaky() -> nn.PReLU:
     """The paper's leaky ReLU, whose one slope is learned."""
     return nn.PReLU(1, init=0.3)
@@ -31,7 +36,7 @@ class ResNetBlock(nn.Module):
         width, inputs = self.a.weight.shape[:2]
         identity = torch.eye(inputs, device=x.device).expand(width, inputs)[:, :, None, None]
         weight = self.a.weight + self.b.weight + F.pad(identity, (1, 1, 1, 1))
-        return F.conv2d(x, weight, self.a.bias + self.b.bias, padding=1)
+        return F.conv2d(x, weight, bias(self.a) + bias(self.b), padding=1)
 
 
 class SideBranch(nn.Module):
@@ -87,12 +92,13 @@ class MCISIR(Network):
         """
         x = low - 0.5
         taps1, taps2, taps3 = self.reconstruct.weight[0].flatten(1).flip(1).T.chunk(3, dim=1)
-        sides = sum(
+        side1, side3 = (
             F.conv2d(branch.act(branch.block.act(branch.block.summed(x))), taps[..., None, None])
             for branch, taps in ((self.branch1, taps1), (self.branch3, taps3))
         )
         main = self.features(x)
         for block in self.blocks:
+            assert isinstance(block, ResNetBlock)
             main = block.act(block.summed(main))
         main = self.shrink(self.inception(main))
         with torch.autocast(x.device.type, enabled=False):
@@ -102,10 +108,10 @@ class MCISIR(Network):
         bent = F.conv2d(self.expand(main).relu_(), ((1 - slope) * taps2)[..., None, None])
         mix = slope * taps2
         straight = F.conv2d(
-            main, (mix @ self.expand.weight.flatten(1))[..., None, None], mix @ self.expand.bias
+            main, (mix @ self.expand.weight.flatten(1))[..., None, None], mix @ bias(self.expand)
         )
         n, _, h, w = x.shape
         s = self.scale
         taps = (bent + straight).movedim(1, 3).reshape(n, h, s, w, s, 9)
-        taps = (taps + sides.movedim(1, 3)[:, :, None, :, None]).view(n, -1, 9).mT.float()
-        return [F.fold(taps, (h * s, w * s), 3, padding=1) + self.reconstruct.bias + 0.5]
+        taps = (taps + (side1 + side3).movedim(1, 3)[:, :, None, :, None]).view(n, -1, 9).mT.float()
+        return [F.fold(taps, (h * s, w * s), 3, padding=1) + bias(self.reconstruct) + 0.5]
