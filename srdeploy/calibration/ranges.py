@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from srdeploy.calibration.samples import Samples
 from srdeploy.graph.probe import reader
+from srdeploy.media.patterns import SMOOTH
 from srdeploy.progress import track
 from srdeploy.spec import Array
 
@@ -22,24 +23,24 @@ HEADROOM = 1.25
 def channel_ranges(model: ir.Model, tensors: Sequence[str], samples: Samples) -> dict[str, Array]:
     """The magnitude at which to clip each channel so that its INT8 error is least.
 
-    The test patterns count as crops, so white and pure colours are in range. Memory does not
-    depend on the number of crops.
+    A range always covers the smooth test patterns, borders included. That room costs photos a
+    little, but text and graphics need it. Memory does not depend on the number of crops.
     """
     read, rng = reader(model, tensors), np.random.default_rng(0)
     counts: dict[str, Array] = {}
-    # Where pure white meets the zero padding, values reach further than in any photo. Making
-    # room for them would coarsen every picture, so a pattern's outer eighth is left out.
-    inputs = [(crop, 0) for crop in samples.crops] + [(x, 1) for x in samples.patterns.values()]
-    for crop, eighths in track(inputs, "Measuring ranges"):
+    for crop in track([*samples.crops, *samples.patterns.values()], "Measuring ranges"):
         for name, tensor in zip(tensors, read(crop), strict=True):
-            inner = (slice(n // 8 * eighths, n - n // 8 * eighths) for n in tensor.shape[2:])
-            values = np.abs(tensor[0, :, *inner].reshape(tensor.shape[1], -1))
+            values = np.abs(tensor[0].reshape(tensor.shape[1], -1))
             if values.shape[1] > PIXELS_PER_CROP:
                 values = values[:, rng.integers(values.shape[1], size=PIXELS_PER_CROP)]
             bins = (values.view(np.int32) >> SHIFT) + np.arange(len(values))[:, None] * BINS
             found = np.bincount(bins.ravel(), minlength=len(values) * BINS).astype(np.int32)
             counts[name] = counts.get(name, 0) + found.reshape(-1, BINS)
-    return {name: HEADROOM * _best_clip(histogram) for name, histogram in counts.items()}
+    ranges = {name: HEADROOM * _best_clip(histogram) for name, histogram in counts.items()}
+    for pattern in (samples.patterns[name] for name in SMOOTH):
+        for name, tensor in zip(tensors, read(pattern), strict=True):
+            ranges[name] = np.maximum(ranges[name], np.abs(tensor).max((0, 2, 3)))
+    return ranges
 
 
 def _best_clip(histogram: Array) -> Array:

@@ -6,6 +6,7 @@ from srdeploy.media.resize import reduce
 from srdeploy.spec import Array
 
 SIDE = 48
+SMOOTH = ("white", "black", "ramp")
 
 
 def patterns() -> dict[str, Array]:
