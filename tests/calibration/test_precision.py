@@ -167,3 +167,13 @@ def test_a_tighter_budget_returns_layers_to_float(cli):
     assert loose["int8_mac_share"] > tight["int8_mac_share"] > 0
     assert tight["gate"]["drop_db"] <= 0.05 < loose["gate"]["drop_db"]
     assert any("of all the INT8 error" in layer["reason"] for layer in tight["layers"])
+
+
+def test_srcnn_keeps_the_default_budget_on_set5(cli, shared_data):
+    export = srdeploy.export(shared_data / "checkpoints/srcnn_yjn870/srcnn_x2.pth", 2)
+    engine = srdeploy.build_engine(export, "int8", calib=shared_data / "images/DIV2K_crops")
+    manifest = read_manifest(engine)
+    if manifest.int8_weight_bits != 8:
+        pytest.skip("this CPU has no VNNI, so its weights have 7 bits")
+    assert manifest.int8_mac_share >= 0.8
+    assert srdeploy.validate(engine, shared_data / "images/Set5").drop_db <= 0.05

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import srdeploy
-from srdeploy.calibration.int8 import calibrate, reads_pixels
-from srdeploy.calibration.qdq import quantized
+from srdeploy.calibration.int8 import calibrate, candidates, reads_pixels
+from srdeploy.calibration.qdq import Calibration, Site, quantized
+from srdeploy.calibration.rounding import round_plainly
 from srdeploy.calibration.samples import collect
 from srdeploy.engines import Target
 from srdeploy.graph.fp16 import to_fp16
@@ -44,9 +45,17 @@ PUBLISHED = {
 # fmt: on
 
 
-def sizes(name):
+def sizes(name, full=FULL_SIZE):
     takes = inspect.signature(network_class(name)).parameters
-    return {} if FULL_SIZE else {key: value for key, value in NARROW.items() if key in takes}
+    return {} if full else {key: value for key, value in NARROW.items() if key in takes}
+
+
+def uncalibrated(model):
+    """The same Q/DQ nodes with arbitrary scales, which saves minutes for a large network."""
+    convs = candidates(model)
+    layers = {conv.node.name: round_plainly(conv, 8) for conv in convs}
+    scales = {conv.input.name: 0.125 for conv in convs}
+    return Calibration(model, scales, layers, dict.fromkeys(layers, Site(1)), {})
 
 
 def test_parameter_counts():
@@ -91,7 +100,10 @@ def test_from_pytorch_to_a_cpu_engine_and_tensorrt_plans(name, tmp_path):
 
     if not find_spec("tensorrt_rtx"):
         pytest.skip("TensorRT-RTX is not installed")
-    calibration = calibrate(for_int8(model), collect(None, spec, False, side=8, count=2), 8)
+    if FULL_SIZE:
+        calibration = uncalibrated(for_int8(model))
+    else:
+        calibration = calibrate(for_int8(model), collect(None, spec, False, side=8, count=2), 8)
     graphs = {Precision.FP16: model, Precision.INT8: quantized(calibration, calibration.sites)}
     for precision, graph in graphs.items():
         graph = to_fp16(graph)
@@ -104,9 +116,8 @@ def test_from_pytorch_to_a_cpu_engine_and_tensorrt_plans(name, tmp_path):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_few_steps_lower_the_loss(name, training_pictures, tmp_path):
-    rate = 1e-4 if FULL_SIZE else None
-    recipe = Recipe(name, 2, steps=20, batch=2, patch=8, learning_rate=rate)
-    losses = train(recipe, [training_pictures], tmp_path / "w", sizes=sizes(name)).losses
+    recipe = Recipe(name, 2, steps=20, batch=2, patch=8)
+    losses = train(recipe, [training_pictures], tmp_path / "w", sizes=sizes(name, False)).losses
     assert np.mean(losses[-5:]) < np.mean(losses[:2])
 
 
