@@ -105,7 +105,7 @@ def measure(
             )
             rows[name] = {"psnr_db": psnr_db, "macs": macs[ours if "srdeploy" in name else plain]}
         calls = {name: partial(call, pipe) for name, pipe in pipes.items()}
-        for name, latency in take_turns(calls, seconds, min_runs=9, warm_up=False).items():
+        for name, latency in take_turns(calls, seconds, warm_up=False).items():
             rows[name] |= {"ms": latency.p50_ms, "runs": latency.runs}
             rows[name]["peak_mb"] = call(pipes[name], again=False) / 1e6
     return rows
@@ -127,7 +127,7 @@ def main() -> None:
 
     parser = networks.parser(__doc__, COVERED)
     parser.add_argument("--size", action="append", help="default: 240x135 and 960x540")
-    parser.add_argument("--seconds", type=float, default=2, help="for each runtime; 0 only builds")
+    parser.add_argument("--seconds", type=float, default=1, help="for each runtime; 0 only builds")
     options = parser.parse_args()
     record = options.work / "peers.json"
     results = json.loads(record.read_text()) if record.exists() else {}
