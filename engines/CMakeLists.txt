@@ -28,8 +28,7 @@ if(NOT (nlohmann_json_FOUND AND OpenSSL_FOUND AND PNG_FOUND))
 endif()
 
 # OpenVINO's wheel holds its C++ package. It is located without importing it.
-find_program(SRDEPLOY_PYTHON NAMES python3 python HINTS "$ENV{VIRTUAL_ENV}/bin"
-             NO_CMAKE_PATH NO_CMAKE_ENVIRONMENT_PATH)
+find_program(SRDEPLOY_PYTHON NAMES python3 python NO_CMAKE_PATH NO_CMAKE_ENVIRONMENT_PATH)
 execute_process(
   COMMAND ${SRDEPLOY_PYTHON} -c
           "import importlib.util as u; print(u.find_spec('openvino').submodule_search_locations[0])"

@@ -10,7 +10,7 @@ from srdeploy.evaluate.validate import Validation
 from srdeploy.graph.ops import operands
 from srdeploy.progress import log
 
-MARGIN = 0.8
+MARGIN = 0.75
 """The part of the budget that the search may use, leaving the rest for other pictures."""
 MIN_SHARE = 0.1
 """With fewer of its multiply-adds in INT8, an engine does not deserve the name."""
