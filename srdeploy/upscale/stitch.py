@@ -18,7 +18,7 @@ TILE_ELEMENTS = 2**26
 """In a tile's widest tensor. A runtime holds a few such tensors at once: under 1 GB in all."""
 UNTILED_ELEMENTS = 2**28
 """The same for a picture that is better left whole, because tiling it would be inexact."""
-MAX_TILE = 1024
+MAX_TILE = 512
 USUAL_MARGIN = 32
 MAX_CHEAP_HALO = 128
 """A tile that was asked for gets its whole halo around it, up to this or its own size."""

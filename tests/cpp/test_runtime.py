@@ -29,7 +29,8 @@ pytestmark = [
 def run(*command, code=0, **options):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     leaks = f"suppressions={Path(__file__).with_name('leaks.txt')}:print_suppressions=0"
-    environment = os.environ | {"PATH": path, "LSAN_OPTIONS": leaks}
+    # OpenVINO's TBB otherwise loads its plug-ins in a way that AddressSanitizer refuses.
+    environment = os.environ | {"PATH": path, "LSAN_OPTIONS": leaks, "TBB_ENABLE_SANITIZERS": "1"}
     result = subprocess.run(
         list(map(str, command)), capture_output=True, env=environment, **options
     )

@@ -8,10 +8,14 @@ import torch
 from safetensors.torch import save_file
 
 from srdeploy import SrdeployError
+from srdeploy.evaluate.pairs import read_pairs
+from srdeploy.evaluate.validate import score_pair
+from srdeploy.media.color import to_planes
 from srdeploy.models import create
 from srdeploy.models.checkpoint import read_checkpoint
 from srdeploy.models.load import load_model
-from srdeploy.spec import ModelOptions
+from srdeploy.models.modules import on_arrays
+from srdeploy.spec import Color, ModelOptions
 from tests.support import Small
 
 RLFN = f"{Path(__file__).parents[2]}/exporters/rlfn.py:RLFN"
@@ -186,9 +190,11 @@ def test_real_checkpoints_score_as_measured_elsewhere(cli, shared_data, file, op
     ("file", "published_db"),
     [("vdsr_twtygqyy/model_epoch_50.pth", 31.45), ("lapsrn_twtygqyy/model_epoch_100.pth", 31.65)],
 )
-def test_whole_module_pickles_are_read(cli, shared_data, file, published_db):
-    path, data = shared_data / "checkpoints" / file, shared_data / "images/Set5"
-    output = cli("evaluate", path, "--scale", 4, "--data", data, "--json")[1]
-    assert json.loads(output)["rows"][1]["scores"]["Set5"]["psnr_db"] == pytest.approx(
-        published_db, abs=0.15
-    )
+def test_whole_module_pickles_are_read(shared_data, file, published_db):
+    """Their author does not round the bicubic enlargement, so the module is called as it is."""
+    run = on_arrays(load_model(shared_data / "checkpoints" / file, ModelOptions(4)).module)
+    scores = [
+        score_pair(run(to_planes(pair.low, Color.LUMA)[None])[0], pair, 4, False).psnr_db
+        for pair in read_pairs(shared_data / "images/Set5", 4)
+    ]
+    assert sum(scores) / len(scores) == pytest.approx(published_db, abs=0.15)
