@@ -7,6 +7,7 @@ It needs Linux and the `peers` extra.
 import json
 import multiprocessing
 import re
+import resource
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -28,6 +29,8 @@ Peer = tuple[Callable[..., stock.Run], Path]
 
 
 def serve(pipe: Any, peer: Peer, frame: Array) -> None:
+    # A runtime that wants more fails by itself, before the kernel picks a process to kill.
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.virtual_memory().total // 2,) * 2)
     run = peer[0](peer[1], frame.shape)
     first = run(frame)
     pipe.send_bytes(np.ascontiguousarray(first).data.cast("B"))
@@ -99,7 +102,12 @@ def measure(
             (process := context.Process(target=serve, args=(theirs, peer, frame))).start()
             stack.callback(process.kill)
             theirs.close()
-            output = np.frombuffer(pipes[name].recv_bytes(), np.float32).reshape(truth.shape)
+            try:
+                output = np.frombuffer(pipes[name].recv_bytes(), np.float32).reshape(truth.shape)
+            except EOFError:
+                print(f"{name} crashed or ran out of memory on {plain.parent.name} at {size}.")
+                del pipes[name]
+                continue
             psnr_db = (
                 score(output, truth, spec.scale, False, False).psnr_db if spec.trained else None
             )
