@@ -37,8 +37,16 @@ def from_spandrel(tensors: Tensors, path: Path) -> nn.Module:
         low = torch.tensor(sample(Color.RGB, Size(64, 64)))[:, : descriptor.input_channels]
         with torch.no_grad():
             if torch.allclose(last(descriptor.model(low)).clamp(0, 1), descriptor(low), atol=1e-4):
-                return descriptor.model
+                return _settled(descriptor.model)
     raise SrdeployError(
         f"{path} is {descriptor.architecture.name} for {descriptor.purpose}, but a network that "
         f"enlarges RGB or luma in one plain call is needed. {own_class}."
     )
+
+
+def _settled(network: nn.Module) -> nn.Module:
+    """SPAN merges its weights on every call, which crashes a trace. The first call did it."""
+    for layer in network.modules():
+        if hasattr(layer, "update_params"):
+            vars(layer)["update_params"] = lambda: None
+    return network
