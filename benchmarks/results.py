@@ -53,7 +53,7 @@ def plot(measured: dict[str, Any], path: Path) -> None:
                 axes.scatter(row["ms"], row["psnr_db"], label=runtime, color=color, **style)
         axes.set(xlabel="ms per frame", ylabel="PSNR (dB)")
         axes.margins(0.12)
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
         axes.xaxis.set_minor_formatter(NullFormatter())
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="lower right")

@@ -32,7 +32,10 @@ def from_spandrel(tensors: Tensors, path: Path) -> nn.Module:
     except spandrel.UnsupportedModelError as error:
         raise SrdeployError(f"{unknown} Nor does spandrel. {own_class}.") from error
     except (RuntimeError, KeyError) as error:
-        raise SrdeployError(f"{path} does not load whole: {error} Use a whole file.") from error
+        reason = " ".join(str(error).split())
+        raise SrdeployError(
+            f"{path} does not load whole in spandrel: {reason} {own_class}, or use a whole file."
+        ) from error
     if descriptor.purpose == "SR" and descriptor.input_channels in (1, 3):
         low = torch.tensor(sample(Color.RGB, Size(64, 64)))[:, : descriptor.input_channels]
         with torch.no_grad():
