@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 import onnxruntime as ort
 
 from srdeploy.engines.base import CPU_FP16_NOTE, BuildConfig, Built, LayerTime
@@ -35,15 +34,17 @@ def obstacle(device: Device) -> str | None:
 
 
 def build(graph: Path, output: Path, config: BuildConfig) -> Built:
-    model = ir.load(graph, format="protobuf")
-    _unsigned_activations(model.graph)
-    ir.save(model, output, format="protobuf")
+    _copy_with_unsigned_activations(graph, output)
     widened = config.device is Device.CPU and config.precision is Precision.FP16
     return Built("ONNX Runtime", ort.__version__, (CPU_FP16_NOTE,) if widened else ())
 
 
-def _unsigned_activations(graph: ir.Graph) -> None:
+def _copy_with_unsigned_activations(source: Path, output: Path) -> None:
     """The same grid as uint8 around 128, which is what ONNX Runtime has x86 kernels for."""
+    import onnx_ir as ir  # Loading an engine does not need it.
+
+    model = ir.load(source, format="protobuf")
+    graph = model.graph
     middle = ir.val(
         "middle_level", ir.DataType.UINT8, [], const_value=ir.tensor(np.array(128, np.uint8))
     )
@@ -55,6 +56,7 @@ def _unsigned_activations(graph: ir.Graph) -> None:
                 each.replace_input_with(2, middle)
     for value in [value for value in graph.initializers.values() if not value.uses()]:
         del graph.initializers[str(value.name)]
+    ir.save(model, output, format="protobuf")
 
 
 def load(engine: Path, config: BuildConfig, built: Built) -> "OnnxRuntimeRunner":
