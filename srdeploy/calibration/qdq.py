@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from srdeploy.calibration.rounding import QuantizedLayer
-from srdeploy.graph.ops import Builder, joins_channels, made_by, operands, tidy, used_once
+from srdeploy.graph.ops import Builder, constant, joins_channels, made_by, operands, tidy, used_once
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,13 @@ def skip_input(node: ir.Node, tensors: Collection[str]) -> tuple[ir.Node, int] |
             if conv is not None and value.name in tensors:
                 return conv, index
     return None
+
+
+def weight_bits(model: ir.Model) -> int:
+    """Of a quantised graph: 8, or 7 if it was made for a CPU on which 8 overflow."""
+    nodes = (node for node in model.graph if node.op_type == "DequantizeLinear")
+    weights = (constant(operands(node)[0]) for node in nodes)
+    return 8 if any(w is not None and (w.min() < -63 or w.max() > 63) for w in weights) else 7
 
 
 def quantized(calibration: Calibration, chosen: Collection[str]) -> ir.Model:

@@ -9,6 +9,7 @@ import onnx
 
 from srdeploy.engines import Target
 from srdeploy.engines.base import BuildConfig, any_size
+from srdeploy.errors import SrdeployError
 from srdeploy.spec import Array, Color, Device, ModelSpec, Precision
 
 CHANNELS = 32
@@ -51,3 +52,11 @@ def int8_weight_bits(target: Target) -> int:
         result = runner.run(np.ones((1, 1, 8, 8), np.float32))
         runner.close()
     return 8 if np.allclose(result, 1, atol=0.02) else 7
+
+
+def refuse_overflow(path: Path, bits: int, target: Target) -> None:
+    if bits > int8_weight_bits(target):
+        raise SrdeployError(
+            f"{path} has 8-bit weights, whose sums overflow on this CPU (it has no VNNI), so 7-bit "
+            "ones are needed. Run `srdeploy build-engine --int8` here on the FP32 export."
+        )

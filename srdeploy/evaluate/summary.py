@@ -28,7 +28,7 @@ def engine_lines(manifest: Manifest) -> list[str]:
     if manifest.precision is Precision.INT8:
         lines.append(f"{manifest.int8_mac_share:.1%} of the multiply-adds are in INT8.")
         if manifest.int8_weight_bits != 8:
-            lines.append("The weights have 7 bits, because 8 would overflow on this CPU.")
+            lines.append("The weights have 7 bits, because 8 overflow on a CPU without VNNI.")
     if (speedup := manifest.speedup_over_float) is not None:
         verdict = "" if speedup > 1 else " INT8 is not faster here, so use a float engine."
         lines.append(f"INT8 runs at {speedup:.2f}x the speed of float.{verdict}")

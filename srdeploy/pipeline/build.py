@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from srdeploy.calibration.qdq import weight_bits
 from srdeploy.engines import Target, choose
 from srdeploy.engines.hardware import describe
 from srdeploy.engines.manifest import (
@@ -16,7 +17,7 @@ from srdeploy.engines.manifest import (
     manifest_path,
     write_manifest,
 )
-from srdeploy.engines.saturation import int8_weight_bits
+from srdeploy.engines.saturation import int8_weight_bits, refuse_overflow
 from srdeploy.errors import QualityError, SrdeployError
 from srdeploy.evaluate.validate import Budget, Validation
 from srdeploy.exporters.reference import find_reference
@@ -90,6 +91,10 @@ def build_engine(
     )
     description = replace(description, precision=wanted)
     bits = min(map(int8_weight_bits, targets)) if wanted is Precision.INT8 else None
+    if bits and prepared:
+        bits = weight_bits(model)
+        for target in targets:
+            refuse_overflow(export, bits, target)
 
     with staging_folder(outputs[targets[0]]) as folder:
 

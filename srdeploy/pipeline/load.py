@@ -8,8 +8,8 @@ from pathlib import Path
 
 from srdeploy.engines import Target
 from srdeploy.engines.base import BuildConfig, Built, Engine, FunctionRunner, any_size
-from srdeploy.engines.manifest import REBUILD, Manifest, read_manifest, verified_file
-from srdeploy.engines.saturation import int8_weight_bits
+from srdeploy.engines.manifest import Manifest, read_manifest, verified_file
+from srdeploy.engines.saturation import refuse_overflow
 from srdeploy.errors import SrdeployError
 from srdeploy.pipeline.arguments import PathName
 from srdeploy.progress import log
@@ -70,11 +70,8 @@ def load(engine: PathName) -> LoadedEngine:
     target = manifest.target
     if obstacle := target.obstacle():
         raise SrdeployError(f"{path} needs {target}, but {obstacle}.")
-    if manifest.int8_weight_bits and manifest.int8_weight_bits > int8_weight_bits(target):
-        raise SrdeployError(
-            f"{path} has 8-bit weights, whose sums overflow on this CPU (it has no VNNI), so 7-bit "
-            f"ones are needed. {REBUILD}"
-        )
+    if manifest.int8_weight_bits:
+        refuse_overflow(path, manifest.int8_weight_bits, target)
     return LoadedEngine(
         path,
         target,

@@ -145,6 +145,23 @@ print(int8_weight_bits(Target("openvino", CPU)))"""
     assert python(code, ONEDNN_MAX_CPU_ISA="AVX2") == "7\n"
 
 
+@pytest.mark.parametrize("bits", [7, 8])
+def test_a_rebuilt_graph_keeps_its_own_weight_bits(cli, small_export, monkeypatch, bits):
+    def cpu_takes(bits):
+        for module in ("pipeline.build", "engines.saturation"):
+            monkeypatch.setattr(f"srdeploy.{module}.int8_weight_bits", lambda _: bits)
+
+    cpu_takes(bits)
+    assert cli("build-engine", small_export, "--int8", "--max-drop", 9, "-o", "first")[0] == 0
+    cpu_takes(15 - bits)
+    code, _, errors = cli("build-engine", "first.graph.onnx", "-o", "second")
+    if bits == 7:
+        assert code == 0 and read_manifest(Path("second")).int8_weight_bits == 7
+    else:
+        assert code == 2 and "has 8-bit weights" in errors
+        assert "has 8-bit weights" in cli("bench", "first")[2]
+
+
 def truncate(path):
     path.write_bytes(path.read_bytes()[:-100])
 
