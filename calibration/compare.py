@@ -28,7 +28,7 @@ from srdeploy.pipeline.precision import Converted, layer_table
 from srdeploy.spec import Array, ModelSpec, Precision
 
 COVERED = ["mcisir-x4", "mcisir-x8", "srcnn-x2", "rlfn-x2", "rlfn-x4", "compact-x4"]
-SIMULATED = "Model Optimizer (simulated)"
+FLOAT, SIMULATED = "none: float", "Model Optimizer (simulated)"
 Quantized = tuple[stock.Run, float]
 """A network, and the share of its multiply-adds in INT8."""
 
@@ -98,26 +98,34 @@ def mean_psnr(run: stock.Run, spec: ModelSpec, folder: Path) -> float:
     )
 
 
+def cell(found: dict[str, float], in_float: dict[str, float], test_set: str) -> str:
+    if test_set not in found:
+        return "-"
+    if found is in_float:
+        return f"{found[test_set]:.2f}"
+    return f"{found[test_set] - in_float[test_set]:+z.3f}"
+
+
 def compare(name: str, options: Any) -> list[list[str]]:
     plain, export = networks.exports(name, options.checkpoints, options.work)
     spec = stock.reference(plain).engine.spec
     crops = collect(options.calib, spec, False).crops
     quantizers: dict[str, Callable[[], Quantized]] = {
-        "none: float": lambda: (stock.openvino(export, None), 0.0),
+        FLOAT: lambda: (stock.openvino(export, None), 0.0),
         "srdeploy": partial(ours, export, options.calib, 0.05),
     }
     if name.startswith("rlfn"):
         quantizers["srdeploy, `--max-drop 0.02`"] = partial(ours, export, options.calib, 0.02)
-    quantizers["ONNX Runtime"] = partial(onnx_runtime, plain, crops)
-    quantizers["NNCF"] = partial(nncf, plain, crops)
+    peers = {"ONNX Runtime": onnx_runtime, "NNCF": nncf}
     if find_spec("modelopt"):
-        quantizers[SIMULATED] = partial(model_optimizer, plain, crops)
+        peers[SIMULATED] = model_optimizer
+    quantizers |= {label: partial(peer, plain, crops) for label, peer in peers.items()}
 
     record = plain.with_name("scores.json")
     scores = json.loads(record.read_text()) if record.exists() else {}
     calls, frame = {}, noise(spec, USUAL_SIZE)
     for label, quantize in quantizers.items():
-        sets = options.data[: options.peer_sets if label[0].isupper() else None]
+        sets = options.data[: options.peer_sets if label in peers else None]
         missing = [folder for folder in sets if folder.name not in scores.setdefault(label, {})]
         if not missing and (label == SIMULATED or not options.seconds):
             continue
@@ -129,15 +137,8 @@ def compare(name: str, options: Any) -> list[list[str]]:
 
     times, rows = take_turns(calls, options.seconds), []
     for label in quantizers:
-        found, best = scores[label], scores["none: float"]
-        cells = [
-            "-"
-            if s not in found
-            else f"{found[s]:.2f}"
-            if found is best
-            else f"{found[s] - best[s]:+z.3f}"
-            for s in (folder.name for folder in options.data)
-        ]
+        found, best = scores[label], scores[FLOAT]
+        cells = [cell(found, best, folder.name) for folder in options.data]
         ms = f"{times[label].p50_ms:.0f}" if label in times else "-"
         rows.append([name if found is best else "", label, *cells, f"{found['share']:.1%}", ms])
     return rows

@@ -7,6 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import linalg
 
 from srdeploy.calibration.ranges import LEVELS
+from srdeploy.errors import SrdeployError
 from srdeploy.graph.ops import Conv
 from srdeploy.spec import Array
 
@@ -100,6 +101,10 @@ def storable(scales: Array) -> Array:
 
 def _definite(hessian: Array) -> Array:
     """With as much damping as it takes to outweigh the rounding errors of its float32 sums."""
+    if not np.isfinite(hessian).all():
+        raise SrdeployError(
+            "A layer's inputs are infinite or too large to calibrate for INT8. Use --fp32."
+        )
     damping = np.eye(len(hessian)) * DAMPING * np.abs(hessian.diagonal()).mean()
     while linalg.lapack.dpotrf(hessian + damping / 2)[1]:
         damping *= 10

@@ -109,9 +109,7 @@ def _plan(job: _Job, tile: int | None) -> tuple[list[Span], list[Span]]:
     ]
     margin = round_up(job.halo or 0, multiple)
     if cut := [window for length, _, window in axes if length > window]:
-        # Exactness is given up when it costs nine times the work.
-        wasteful = margin > max(tile, MAX_CHEAP_HALO) if tile else 3 * margin > min(cut)
-        if job.halo is None or wasteful or 2 * margin >= min(cut):
+        if job.halo is None or not _affordable(margin, tile, min(cut)) or 2 * margin >= min(cut):
             margin = _measured_margin(job, largest, min(cut))
     elif _too_small(job):
         log.warning("The picture is padded to %s, so its edges may differ slightly.", shapes.min)
@@ -120,6 +118,11 @@ def _plan(job: _Job, tile: int | None) -> tuple[list[Span], list[Span]]:
         for length, least, window in axes
     )
     return rows, columns
+
+
+def _affordable(halo: int, tile: int | None, window: int) -> bool:
+    """Exactness is given up when it costs nine times the work."""
+    return halo <= max(tile, MAX_CHEAP_HALO) if tile else 3 * halo <= window
 
 
 def _largest_window(job: _Job, tile: int | None) -> Size:
@@ -136,12 +139,12 @@ def _largest_window(job: _Job, tile: int | None) -> Size:
                 f"Tile {tile} was asked for, but this engine takes {allowed}. Leave out --tile, "
                 "or rebuild with another --max-size."
             )
-        exact = job.halo is not None and job.halo <= max(tile, MAX_CHEAP_HALO)
+        exact = job.halo is not None and _affordable(job.halo, tile, most)
         margin = round_up((job.halo or 0) if exact else USUAL_MARGIN, multiple)
         side = min(most, tile + 2 * margin)
     else:
         side = min(MAX_TILE, math.isqrt(TILE_ELEMENTS // widest))
-        exact = job.halo is not None and 3 * job.halo <= side
+        exact = job.halo is not None and _affordable(job.halo, None, side)
         budget = TILE_ELEMENTS if exact else UNTILED_ELEMENTS
         if (
             size.fits_in(shapes.max)
