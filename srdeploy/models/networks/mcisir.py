@@ -102,16 +102,19 @@ class MCISIR(Network):
             main = block.act(block.summed(main))
         main = self.shrink(self.inception(main))
         with torch.autocast(x.device.type, enabled=False):
-            main = self.deconv(main.float()).contiguous(memory_format=torch.channels_last)
+            main = self.deconv(main.float()).flatten(2)
+        (n, _, h, w), s = x.shape, self.scale
+        # With a channel of ones, the expanding layer is one matrix product.
+        main = F.pad(main, (0, 0, 0, 1), value=1).contiguous()
+        expand = torch.cat([self.expand.weight.flatten(1), bias(self.expand)[:, None]], 1)
+
+        def times(matrix: Tensor, planes: Tensor) -> Tensor:
+            return torch.bmm(matrix.expand(n, -1, -1), planes)
+
         # leaky(v) = slope * v + (1 - slope) * relu(v), and the linear part needs no wide tensor.
         slope = self.act.weight
-        bent = F.conv2d(self.expand(main).relu_(), ((1 - slope) * taps2)[..., None, None])
-        mix = slope * taps2
-        straight = F.conv2d(
-            main, (mix @ self.expand.weight.flatten(1))[..., None, None], mix @ bias(self.expand)
-        )
-        n, _, h, w = x.shape
-        s = self.scale
-        taps = (bent + straight).movedim(1, 3).reshape(n, h, s, w, s, 9)
-        taps = (taps + (side1 + side3).movedim(1, 3)[:, :, None, :, None]).view(n, -1, 9).mT.float()
+        taps = times((1 - slope) * taps2, times(expand, main).relu_())
+        taps = taps + times(slope * taps2 @ expand, main)
+        taps = taps.view(n, 9, h, s, w, s) + (side1 + side3)[:, :, :, None, :, None]
+        taps = taps.reshape(n, 9, -1).float()
         return [F.fold(taps, (h * s, w * s), 3, padding=1) + bias(self.reconstruct) + 0.5]
