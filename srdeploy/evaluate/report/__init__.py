@@ -11,7 +11,7 @@ from srdeploy.evaluate.report.plot import Point, scatter
 from srdeploy.evaluate.validate import Validation
 from srdeploy.files import atomic
 
-__all__ = ["Page", "Point", "scatter", "views", "write_report"]
+__all__ = ["Page", "Point", "views", "write_report"]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,6 @@ class Point:
     label: str
     latency_ms: float
     psnr_db: float
-    color: str = "#2563eb"
 
 
 def scatter(points: Sequence[Point], bicubic_db: float) -> Markup:
@@ -54,7 +53,7 @@ def scatter(points: Sequence[Point], bicubic_db: float) -> Markup:
     ]
     for i, point in enumerate(sorted(points, key=lambda point: point.latency_ms)):
         at = x(point.latency_ms), y(point.psnr_db)
-        parts.append(Markup('<circle cx="{}" cy="{}" r="5" fill="{}"/>').format(*at, point.color))
+        parts.append(Markup('<circle cx="{}" cy="{}" r="5" fill="#2563eb"/>').format(*at))
         parts.append(text.format(at[0], at[1] + (20 if i % 2 else -10), "middle", point.label))
     parts.append(text.format((WIDTH + LEFT) / 2, HEIGHT - 8, "middle", "Latency (ms, logarithmic)"))
     parts.append(
