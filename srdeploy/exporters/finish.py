@@ -45,7 +45,7 @@ def finish(
         simplified = ir.from_proto(onnxsim.simplify(ir.to_proto(model))[0])
         _name_layers(simplified)
         model = simplified.clone()
-        log.info("Applied %d exact rewrites.", optimize(model))
+        log.info("Exact rewrites applied: %d.", optimize(model))
         forms += [simplified, model]
     spec = with_geometry(spec, forms)
 
