@@ -56,5 +56,6 @@ def plot(measured: dict[str, Any], path: Path) -> None:
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
         axes.xaxis.set_minor_formatter(NullFormatter())
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="lower right")
+    fullest = max(figure.axes, key=lambda axes: len(axes.collections))
+    figure.legend(*fullest.get_legend_handles_labels(), loc="lower right")
     figure.savefig(path)
