@@ -59,6 +59,16 @@ def weight_bits(model: ir.Model) -> int:
     return 8 if any(w is not None and (w.min() < -63 or w.max() > 63) for w in weights) else 7
 
 
+def unsigned_weights(model: ir.Model) -> ir.Model:
+    """The same weights as uint8 around 128. ONNX Runtime sums those without overflow on any CPU."""
+    for node in [node for node in model.graph if node.op_type == "DequantizeLinear"]:
+        if constant(operands(node)[0]) is not None:
+            for index in (0, 2):
+                signed = np.asarray(constant(operands(node)[index]), np.int16)
+                Builder(node).set_input(node, index, (signed + 128).astype(np.uint8))
+    return tidy(model)
+
+
 def quantized(calibration: Calibration, chosen: Collection[str]) -> ir.Model:
     """A copy of the graph with the `chosen` sites in INT8."""
     model, scales = calibration.model.clone(), calibration.scales

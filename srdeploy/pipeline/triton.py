@@ -4,6 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
+from srdeploy.calibration.qdq import unsigned_weights
 from srdeploy.engines.manifest import read_manifest, verified_file
 from srdeploy.files import atomic_folder
 from srdeploy.graph.frames import INPUT, OUTPUT
@@ -69,9 +70,8 @@ def triton_repository(engine: Path, repository: Path, instances: int = 2) -> Pat
             shutil.copyfile(engine, draft / "1" / "model.plan")
         else:
             description = Description(spec, Source("module", spec.name), manifest.precision)
-            write_graph(
-                read_graph(verified_file(engine, manifest, "graph")),
-                description,
-                draft / "1" / "model.onnx",
-            )
+            model = read_graph(verified_file(engine, manifest, "graph"))
+            if manifest.int8_weight_bits == 8:  # The server's CPU may have no VNNI.
+                model = unsigned_weights(model)
+            write_graph(model, description, draft / "1" / "model.onnx")
     return folder

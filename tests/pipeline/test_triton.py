@@ -1,12 +1,14 @@
 from dataclasses import replace
 from pathlib import Path
 
+import onnx
 import onnxruntime
 import pytest
 from google.protobuf import text_format
 
 from srdeploy.engines.manifest import read_manifest, write_manifest
-from tests.support import noise
+from srdeploy.graph.metadata import read_graph
+from tests.support import noise, run_literally
 
 schema = pytest.importorskip(
     "tritonclient.grpc.model_config_pb2", reason="tritonclient is not installed"
@@ -32,6 +34,29 @@ def test_the_repository_fits_tritons_schema_and_its_model(cli, small_engine):
     Path("models/small-x2-fp32/config.pbtxt").write_text("tuned by its owner")
     code, _, errors = cli("bundle", small_engine, "--triton", "-o", "models")
     assert code == 2 and "would be lost" in errors
+
+
+def test_8_bit_weights_are_served_in_a_form_that_no_cpu_overflows(cli, small_export, monkeypatch):
+    for module in ("pipeline.build", "engines.saturation"):
+        monkeypatch.setattr(f"srdeploy.{module}.int8_weight_bits", lambda _: 8)
+    cli(
+        "build-engine",
+        small_export,
+        "--int8",
+        "--max-drop",
+        9,
+        "--backend",
+        "onnxruntime",
+        "-o",
+        "e",
+    )
+    assert cli("bundle", "--triton", "-o", "models")[0] == 0
+    served, frame = "models/small-x2-int8/1/model.onnx", noise(1, 3, 16, 16)
+    weights = [w for w in onnx.load(served).graph.initializer if len(w.dims) == 4]
+    assert {w.data_type for w in weights} - {onnx.TensorProto.FLOAT} == {onnx.TensorProto.UINT8}
+    session = onnxruntime.InferenceSession(served, providers=["CPUExecutionProvider"])
+    expected = run_literally(read_graph(Path("e.graph.onnx")), frame)
+    assert session.run(None, {"input": frame})[0] == pytest.approx(expected, abs=1 / 255)
 
 
 def test_a_models_name_stays_text(cli, small_export):
