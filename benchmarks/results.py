@@ -40,12 +40,11 @@ def _cell(result: dict[str, Any], runtime: str) -> str:
 
 def plot(measured: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
-    from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
     trained = {n: r["rows"] for n, r in measured.items() if r["rows"][OURS[0]]["psnr_db"]}
     figure = Figure((11, 2.8 * (len(trained) // 4 + 1)), dpi=90, layout="constrained")
     for index, (name, rows) in enumerate(trained.items(), 1):
-        axes = figure.add_subplot(len(trained) // 4 + 1, 4, index, title=name, xscale="log")
+        axes = figure.add_subplot(len(trained) // 4 + 1, 4, index, title=name)
         for number, runtime in enumerate(RUNTIMES + OURS):
             if row := rows.get(runtime):
                 style = {"marker": "*", "s": 150} if runtime in OURS else {"s": 30}
@@ -53,9 +52,7 @@ def plot(measured: dict[str, Any], path: Path) -> None:
                 axes.scatter(row["ms"], row["psnr_db"], label=runtime, color=color, **style)
         axes.set(xlabel="ms per frame", ylabel="PSNR (dB)")
         axes.margins(0.12)
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-        axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
-        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.set_xlim(left=0)
     fullest = max(figure.axes, key=lambda axes: len(axes.collections))
     figure.legend(*fullest.get_legend_handles_labels(), loc="lower right")
     figure.savefig(path)
