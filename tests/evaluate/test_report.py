@@ -37,6 +37,9 @@ def test_the_report_in_a_browser(cli, small_engine):
         )
         page.select_option(".compare select >> nth=1", "Ground truth")
         assert page.locator(".stack").screenshot() != before
+        page.locator("#layers td").first.evaluate("cell => cell.textContent = 'block.0.'.repeat(6)")
         for width in (1280, 360):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
+            hidden = "boxes => boxes.filter(box => box.scrollWidth > box.clientWidth).length"
+            assert page.locator(".scroll:visible").evaluate_all(hidden) == 0
