@@ -1,5 +1,9 @@
 """Small seeded graphs, networks and pictures for the tests."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -46,6 +50,14 @@ def run_literally(model, x):
         proto.SerializeToString(), options, ["CPUExecutionProvider"]
     )
     return session.run(None, {proto.graph.input[0].name: x})[0]
+
+
+def python(code, **environment):
+    command = [sys.executable, "-c", code]
+    clean = {k: v for k, v in os.environ.items() if "TELEMETRY" not in k and k != "CI"}
+    return subprocess.run(
+        command, env=clean | environment, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
 
 
 def operators(model):

@@ -1,10 +1,7 @@
 import json
-import os
 import platform
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,15 +15,7 @@ from srdeploy.engines import Target
 from srdeploy.engines.manifest import read_manifest
 from srdeploy.engines.torch import GraphModule
 from srdeploy.spec import Device
-from tests.support import Small, graph, levels_apart, noise, photo, run_literally
-
-
-def python(code, **environment):
-    command = [sys.executable, "-c", code]
-    clean = {k: v for k, v in os.environ.items() if "TELEMETRY" not in k and k != "CI"}
-    return subprocess.run(
-        command, env=clean | environment, stdout=subprocess.PIPE, text=True, check=True
-    ).stdout
+from tests.support import Small, graph, levels_apart, noise, photo, python, run_literally
 
 
 @pytest.mark.parametrize("backend", ["openvino", "onnxruntime", "torch"])

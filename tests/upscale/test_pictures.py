@@ -3,7 +3,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from PIL import Image
 
@@ -13,7 +12,7 @@ from srdeploy.media.resize import enlarge
 from srdeploy.spec import Color
 from srdeploy.upscale import folder
 from srdeploy.upscale.image import upscale_pixels
-from tests.support import engine_of, graph, levels_apart, noise, photo, pixels
+from tests.support import engine_of, graph, levels_apart, noise, photo, pixels, python
 
 
 def bicubic(color):
@@ -57,10 +56,16 @@ def test_threads_get_their_own_results_and_memory_is_flat(small_export, tmp_path
         expected = [engine.run(frame) for frame in frames]
         for found, wanted in zip(pool.map(engine.run, frames), expected, strict=True):
             np.testing.assert_array_equal(found, wanted)
-        before = psutil.Process().memory_info().rss
-        for _ in range(10_000):
-            engine.run(frames[4])
-        assert psutil.Process().memory_info().rss - before < 5e6
+    # In a process of its own: this one's memory also moves with what earlier tests left behind.
+    code = f"""
+import numpy, psutil, srdeploy
+engine, frame = srdeploy.load({str(path)!r}), numpy.ones((1, 3, 8, 8), "float32")
+for calls in (10, 10_000):
+    for _ in range(calls):
+        engine.run(frame)
+    print(psutil.Process().memory_info().rss)"""
+    before, after = map(int, python(code).split())
+    assert after - before < 1e6
     with pytest.raises(srdeploy.SrdeployError, match="closed"):
         engine.run(frames[0])
 
