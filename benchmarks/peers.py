@@ -125,22 +125,17 @@ def ceilings() -> dict[str, float]:
     INT8 is ONNX Runtime's, because PyTorch has no fast one without VNNI.
     """
     import onnx
-    import onnxruntime
     import torch
 
     a = torch.rand(2048, 2048)
     b = (a * 100).to(torch.uint8).numpy()
     product = onnx.parser.parse_model(
         """<ir_version: 10, opset_import: ["" : 20]>
-        product (uint8[n,n] x) => (int32[n,n] y) { y = MatMulInteger(x, w) }"""
+        product (uint8[n,n] input) => (int32[n,n] y) { y = MatMulInteger(input, w) }"""
     )
     product.graph.initializer.append(onnx.numpy_helper.from_array(b.view(np.int8), "w"))
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(
-        product.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
-    calls = {"FP32": partial(torch.mm, a, a), "INT8": partial(session.run, None, {"x": b})}
+    multiply = stock.onnx_runtime(product.SerializeToString(), b.shape)
+    calls = {"FP32": partial(torch.mm, a, a), "INT8": partial(multiply, b)}
     return {name: len(a) ** 3 / t.p50_ms * 1000 for name, t in take_turns(calls, 1).items()}
 
 

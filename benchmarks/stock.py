@@ -45,7 +45,7 @@ def torch_compile(export: Path, shape: Shape) -> Run:
     return pytorch(export, shape, compiled=True)
 
 
-def onnx_runtime(graph: Path, shape: Shape) -> Run:
+def onnx_runtime(graph: Path | bytes, shape: Shape) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -51,6 +51,17 @@ def cli(capsys, tmp_path, monkeypatch):
     return run
 
 
+@pytest.fixture
+def cpu_takes(monkeypatch):
+    """Pretend that this CPU sums INT8 weights of so many bits without overflow."""
+
+    def pretend(bits):
+        for module in ("pipeline.build", "engines.saturation"):
+            monkeypatch.setattr(f"srdeploy.{module}.int8_weight_bits", lambda _: bits)
+
+    return pretend
+
+
 @pytest.fixture(scope="session")
 def small_export(tmp_path_factory):
     """An RGB x2 network, exported from a file so that any process can load its reference."""

@@ -135,11 +135,7 @@ print(int8_weight_bits(Target("openvino", CPU)))"""
 
 
 @pytest.mark.parametrize("bits", [7, 8])
-def test_a_rebuilt_graph_keeps_its_own_weight_bits(cli, small_export, monkeypatch, bits):
-    def cpu_takes(bits):
-        for module in ("pipeline.build", "engines.saturation"):
-            monkeypatch.setattr(f"srdeploy.{module}.int8_weight_bits", lambda _: bits)
-
+def test_a_rebuilt_graph_keeps_its_own_weight_bits(cli, small_export, cpu_takes, bits):
     cpu_takes(bits)
     assert cli("build-engine", small_export, "--int8", "--max-drop", 9, "-o", "first")[0] == 0
     cpu_takes(15 - bits)

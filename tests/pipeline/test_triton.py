@@ -36,20 +36,10 @@ def test_the_repository_fits_tritons_schema_and_its_model(cli, small_engine):
     assert code == 2 and "would be lost" in errors
 
 
-def test_8_bit_weights_are_served_in_a_form_that_no_cpu_overflows(cli, small_export, monkeypatch):
-    for module in ("pipeline.build", "engines.saturation"):
-        monkeypatch.setattr(f"srdeploy.{module}.int8_weight_bits", lambda _: 8)
-    cli(
-        "build-engine",
-        small_export,
-        "--int8",
-        "--max-drop",
-        9,
-        "--backend",
-        "onnxruntime",
-        "-o",
-        "e",
-    )
+def test_8_bit_weights_are_served_in_a_form_that_no_cpu_overflows(cli, small_export, cpu_takes):
+    cpu_takes(8)
+    options = ("--int8", "--max-drop", 9, "--backend", "onnxruntime")
+    assert cli("build-engine", small_export, *options, "-o", "e")[0] == 0
     assert cli("bundle", "--triton", "-o", "models")[0] == 0
     served, frame = "models/small-x2-int8/1/model.onnx", noise(1, 3, 16, 16)
     weights = [w for w in onnx.load(served).graph.initializer if len(w.dims) == 4]
