@@ -21,10 +21,10 @@ def milliseconds(rows: Rows, *names: str) -> float:
 
 def choice(rows: Rows) -> str:
     """Apply `deploy`'s rule to these times."""
-    from srdeploy.compiler.deploy import CLOSE
+    from srdeploy.quality.timing import clearly_fastest
 
-    fastest = milliseconds(rows, *PRECISIONS)
-    return next((p for p in PRECISIONS if milliseconds(rows, p) <= CLOSE * fastest), "-")
+    timed = [precision for precision in PRECISIONS if precision in rows]
+    return timed[clearly_fastest([rows[each]["ms"] for each in timed])] if timed else "-"
 
 
 def speed_ups(rows: Rows) -> dict[str, float]:

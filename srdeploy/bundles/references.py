@@ -25,11 +25,10 @@ MAX_PHOTOS = 16
 
 def reference_pairs(shipped: Shipped, data: Path | None) -> list[Pair]:
     """List the gate's own pictures, with the user's in place of its photos if there are any."""
-    spec = shipped.manifest.spec
-    pairs = gate_pairs(spec, shipped.widened.macs_per_pixel)
+    pairs = gate_pairs(shipped.widened)
     if data is None:
         return pairs
-    photos = islice(read_pairs(data, spec.scale), MAX_PHOTOS)
+    photos = islice(read_pairs(data, shipped.manifest.spec.scale), MAX_PHOTOS)
     return [*photos, *(pair for pair in pairs if pair.kind != PHOTO_KIND)]
 
 

@@ -50,7 +50,7 @@ class Shipped:
     def widened(self) -> FloatGraph:
         """Give the network with FP32 in place of FP16."""
         to_fp32(model := self.core.clone())
-        return FloatGraph(model, replace(self.manifest.spec, io=Io.FLOAT), None, False)
+        return FloatGraph(model, replace(self.manifest.spec, io=Io.FLOAT), self.manifest.precision)
 
     def tuned(self, graph: ir.Model, spec: ModelSpec, max_batch: int = 1) -> ir.Model | None:
         """Give a graph the form that won at the engine's one size, if it has such a form."""

@@ -48,7 +48,7 @@ def deploy(
             say(f"No {name.upper()} engine. {reason}")
         checked = result.engines[0].validation
         say(f"Pictures: {checked.pictures}. Protocol: {checked.protocol}.")
-        say(f"Engine: {result.engine or 'none passed'}. Report: {report}.\n")
+        say(f"Engine: {result.engine or 'none is chosen'}. Report: {report}.\n")
         header, *rows = results_table(result.engines)
         print_table(header, rows)
     rates = [e.frame_rate.p99_fps for e in result.engines if e.frame_rate and e.validation.passed]

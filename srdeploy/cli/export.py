@@ -13,12 +13,11 @@ def export(
 ) -> None:
     """Write a model as an optimised ONNX file, checked against its source."""
     from srdeploy.compiler.export import export
-    from srdeploy.graph.metadata import describe_file
+    from srdeploy.graph.metadata import describe_export
 
     path = export(model, request, output, overwrite)
     remember("export", path)
-    description = describe_file(path)
-    assert description is not None
+    description = describe_export(path)
     spec = description.spec
     if json:
         return print_json({"onnx": path, "spec": spec, "source": description.source})

@@ -21,7 +21,7 @@ from srdeploy.compiler.precision import RECIPES
 from srdeploy.compiler.request import BuildRequest, ExportRequest
 from srdeploy.errors import SrdeployError
 from srdeploy.files import refuse_overwrite, sha256, staging_folder
-from srdeploy.graph.metadata import Description, describe_file
+from srdeploy.graph.metadata import Description, describe_export, describe_file
 from srdeploy.media.div2k import fetched
 from srdeploy.media.folders import list_pictures
 from srdeploy.progress import log
@@ -41,8 +41,7 @@ def build(onnx_file: Path, request: BuildRequest, output: Path | None, overwrite
     if (description := describe_file(onnx_file)) is None:
         log.info("%s is another tool's file, so it is exported first.", onnx_file)
         source = export(str(onnx_file), ExportRequest(), None, False)
-        description = describe_file(source)
-    assert description is not None
+        description = describe_export(source)
     request, model = completed(request, description), description.source
     inputs = [onnx_file, source, *model.files]
     for target in targets_for(request) if output else ():
@@ -75,8 +74,7 @@ def engine_for(model: object, exported: ExportRequest, request: BuildRequest) ->
 
 def stored_engine(onnx_file: Path, request: BuildRequest) -> Path:
     """Give the path in the store of an export's engine, building it unless it is there."""
-    description = describe_file(onnx_file)
-    assert description is not None
+    description = describe_export(onnx_file)
     request = completed(request, description)
     targets = targets_for(request)
     machine = [

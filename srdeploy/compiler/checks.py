@@ -17,7 +17,7 @@ from srdeploy.media.resize import crop_to_multiple
 from srdeploy.quality import gate
 from srdeploy.quality.comparison import cases, output_planes
 from srdeploy.quality.gate import Budget, Validation
-from srdeploy.quality.kinds import EACH_KIND, GENERATED, SIDE, Use, middle, other_kinds
+from srdeploy.quality.kinds import GENERATED, SIDE, middle, with_other_kinds
 from srdeploy.quality.pairs import PHOTOS, Pair, read_pairs
 from srdeploy.quality.reference import Reference
 from srdeploy.quality.simulation import simulate
@@ -35,12 +35,12 @@ SAMPLERS = {"GridSample", "GatherElements", "GatherND"}
 PERIOD = 48
 
 
-def gate_pairs(spec: ModelSpec, macs_per_pixel: float, held_out: Sequence[Pair] = ()) -> list[Pair]:
+def gate_pairs(graph: FloatGraph, held_out: Sequence[Pair] = ()) -> list[Pair]:
     """List the pictures that pass an engine: photos first, then the other kinds."""
-    photos = list(read_pairs(None, spec.scale))
-    pairs = [*photos, *held_out, *other_kinds(Use.JUDGING, photos, spec.scale, EACH_KIND)]
-    side = max(32, math.isqrt(int(GATE_MACS / macs_per_pixel / len(pairs))))
-    return [middle(pair, side, spec.scale) for pair in pairs]
+    scale = graph.spec.scale
+    pairs = with_other_kinds([*read_pairs(None, scale), *held_out], scale, graph.precision)
+    side = max(32, math.isqrt(int(GATE_MACS / graph.macs_per_pixel / len(pairs))))
+    return [middle(pair, side, scale) for pair in pairs]
 
 
 class QualityGate:
@@ -56,7 +56,7 @@ class QualityGate:
     ) -> None:
         self._reference, self._graph, self._budget = reference, graph, budget
         self._spec = spec
-        pairs = gate_pairs(spec, graph.macs_per_pixel, held_out)
+        pairs = gate_pairs(graph, held_out)
         self._cases = list(cases(reference.engine, pairs))
         own = f", {len(held_out)} held out from calibration," if held_out else ""
         self._pictures = f"{PHOTOS}{own} and {GENERATED}"

@@ -9,26 +9,25 @@ from srdeploy.artifacts import store
 from srdeploy.artifacts.manifest import Manifest, read_manifest
 from srdeploy.backends.hardware import describe
 from srdeploy.compiler.build import build, engine_for, targets_for
-from srdeploy.compiler.export import export
+from srdeploy.compiler.export import export, macs_per_pixel, stored_export
 from srdeploy.compiler.precision import RECIPES
 from srdeploy.compiler.request import BuildRequest, ExportRequest
 from srdeploy.compiler.stock import bench_beside_stock
 from srdeploy.errors import SrdeployError
-from srdeploy.graph.metadata import describe_file
+from srdeploy.graph.metadata import describe_export
 from srdeploy.media.folders import list_pictures
 from srdeploy.models import ARCHITECTURES, shipped_weights
 from srdeploy.progress import log
 from srdeploy.quality.bench import Benchmark
 from srdeploy.quality.frame_rate import FrameRate, frame_rate
 from srdeploy.quality.gate import Validation
+from srdeploy.quality.timing import clearly_fastest
 from srdeploy.quality.validate import validate
 from srdeploy.spec import Precision
 
 if TYPE_CHECKING:
     from torch import nn
 
-CLOSE = 1.15
-"""Of two precisions whose times are within this ratio, the more exact one is chosen."""
 AUTO = "auto"
 MAX_PRECISION_GAIN = 5
 """A model this many times too slow is not tried in the lower precisions."""
@@ -78,8 +77,9 @@ def deploy(
     if fps and model == AUTO:
         model = _best_shipped(exported, request, fps)
     onnx_file, engines, refused = export(model, exported, output, overwrite), [], {}
-    if (description := describe_file(onnx_file)) and not request.precision:
-        precisions = [p for p in precisions if p not in description.spec.unsafe_precisions]
+    if not request.precision:
+        unsafe = describe_export(onnx_file).spec.unsafe_precisions
+        precisions = [precision for precision in precisions if precision not in unsafe]
     for precision in precisions:
         log.info("Building %s.", precision.upper())
         distil = request.distil and (precision is Precision.INT8 or request.precision is not None)
@@ -131,8 +131,12 @@ def _best_shipped(exported: ExportRequest, request: BuildRequest, fps: float) ->
     if exported.scale is None or not (names := _shipped_by_quality(exported.scale)):
         raise SrdeployError("The model auto needs a --scale for which weights ship: 2, 3, 4 or 8.")
     assert request.size is not None
-    rates = dict.fromkeys(names, 0.0)
+    rates, lightest = dict.fromkeys(names, 0.0), math.inf
     for name in names:
+        if (macs := macs_per_pixel(stored_export(name, exported))) > lightest:
+            log.info("%s is passed over: it is more work than a model that was too slow.", name)
+            continue
+        lightest = macs
         for precision in _precisions(request):
             try:
                 engine = engine_for(name, exported, replace(request, precision=precision))
@@ -179,4 +183,4 @@ def _fastest(engines: list[Deployed]) -> Deployed | None:
     times = [one.benchmark.latency.best_ms for one in engines if one.benchmark]
     if len(times) < len(engines):  # Untimed, FP16 is the safe choice: INT8 is not always faster.
         return min(engines, key=lambda one: one.manifest.precision is not Precision.FP16)
-    return next((e for e, ms in zip(engines, times, strict=True) if ms <= CLOSE * min(times)), None)
+    return engines[clearly_fastest(times)] if engines else None

@@ -5,7 +5,7 @@ import inspect
 import math
 import shutil
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -16,7 +16,14 @@ from srdeploy.artifacts.outputs import free_name, refuse_replacing, short_name
 from srdeploy.compiler.request import ExportRequest
 from srdeploy.errors import SrdeployError
 from srdeploy.files import atomic, refuse_overwrite, sha256
-from srdeploy.graph.metadata import Description, describe_file, external_files, write_graph
+from srdeploy.graph.metadata import (
+    Description,
+    describe_export,
+    describe_file,
+    external_files,
+    read_graph,
+    write_graph,
+)
 from srdeploy.models import ARCHITECTURES, shipped_weights
 from srdeploy.progress import log
 from srdeploy.source import Source
@@ -49,8 +56,7 @@ def export(
         if output.is_file() and not overwrite and _description(output) is None:
             refuse_replacing([output])
     stored = stored_export(model, request)
-    description = describe_file(stored)
-    assert description is not None
+    description = describe_export(stored)
     if frozen := description.spec.frozen_size:
         log.warning(
             "The size is frozen at %s, because the network depends on it.%s",
@@ -108,10 +114,29 @@ def _general_export(model: "str | nn.Module", request: ExportRequest) -> Path:
 
 def _follows_size(export: Path) -> ModelSpec | None:
     """Give the spec of an export that has one size, if its source could give another."""
-    description = describe_file(export)
-    assert description is not None
+    description = describe_export(export)
     spec = description.spec
     return spec if spec.frozen_size and description.source.kind != "onnx" else None
+
+
+def macs_per_pixel(export: Path) -> float:
+    """Count an export's multiply-adds for each input pixel, unless the store has the count."""
+
+    def count() -> _Cost:
+        from srdeploy.compiler.precision.conversion import FloatGraph
+        from srdeploy.graph.frames import unwrap
+
+        spec = describe_export(export).spec
+        core = unwrap(read_graph(export), spec)
+        return _Cost(FloatGraph(core, replace(spec, io=Io.FLOAT)).macs_per_pixel)
+
+    key = store.key("multiply-adds", sha256(export))
+    return store.document(key, None, _Cost, count).macs_per_pixel
+
+
+@dataclass(frozen=True)
+class _Cost:
+    macs_per_pixel: float
 
 
 def plain_graph(source: Source, spec: ModelSpec, module: "nn.Module | None") -> Path | None:

@@ -1,6 +1,6 @@
 """Choosing an engine: convert the graph, compile its candidates, keep the fastest that passes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -31,8 +31,6 @@ from srdeploy.runtime.engine import Engine
 from srdeploy.runtime.load import refuse_overflow
 from srdeploy.spec import DEFAULT_MAX_DROP_DB, Device, Io, ModelSpec, Precision, ReferenceChoice
 
-MARGINS = (1.0, 0.6, 0.35)
-"""Where the gate refuses what a search chose, the search runs again with less of the budget."""
 TIE = 1.05
 """A candidate must be this much faster to beat one that is listed before it."""
 
@@ -99,7 +97,7 @@ class Selection:
         self._description = replace(description, spec=spec, precision=self._precision, gate=None)
         self._targets = targets
         core, planes = unwrap(read_graph(export), spec), replace(spec, io=Io.FLOAT)
-        self._graph = FloatGraph(core, planes, request.calib, request.calib_frames)
+        self._graph = FloatGraph(core, planes, self._precision, request.calib, request.calib_frames)
         inherited = earlier.max_drop_db if earlier else DEFAULT_MAX_DROP_DB
         self._budget = Budget(inherited if request.max_drop is None else request.max_drop)
         self._bits = None
@@ -171,8 +169,8 @@ class Selection:
 
     def _best_of(self, targets: list[Target]) -> Selected:
         baselines = self._baselines(targets[0])
-        for margin in MARGINS if self._converting and self._recipe.module else MARGINS[:1]:
-            converted, failures = self._convert(targets[0], margin), []
+        for converted in self._conversions(targets[0]):
+            failures = []
             for candidate, trials in self._in_order(converted.model, targets, baselines):
                 validation = self._gate.check(candidate)
                 if validation.passed:
@@ -184,10 +182,10 @@ class Selection:
             f"{' '.join(dict.fromkeys(failures))} Use a higher precision, or raise --max-drop."
         )
 
-    def _convert(self, target: Target, margin: float) -> Converted:
+    def _conversions(self, target: Target) -> Iterable[Converted]:
         if not self._converting:
-            return Converted(self._graph.model, weight_bits=self._bits)
-        budget, distil = replace(self._budget, margin=margin), self._request.distil
+            return [Converted(self._graph.model, weight_bits=self._bits)]
+        budget, distil = self._budget, self._request.distil
         quickly = partial(self._compile_quickly, target)
         return self._recipe.convert(Conversion(self._graph, target, budget, distil, quickly))
 

@@ -62,14 +62,13 @@ def prepare(
     from srdeploy.compiler.precision.qdq import quantized
     from srdeploy.compiler.precision.samples import collect
     from srdeploy.compiler.request import ExportRequest
-    from srdeploy.graph.metadata import describe_file, read_graph
+    from srdeploy.graph.metadata import describe_export, read_graph
     from srdeploy.graph.optimize import for_int8
     from srdeploy.media.photos import mirrored_photo
 
     folder.mkdir(parents=True, exist_ok=True)
     export = stored_export(name, ExportRequest(scale=scale, weights=weights))
-    description, subject = describe_file(export), Subject(folder)
-    assert description is not None
+    description, subject = describe_export(export), Subject(folder)
     spec, model = description.spec, read_graph(export)
     plain = plain_graph(description.source, spec, None) or stored_export(
         name, ExportRequest(scale=scale, weights=weights, optimize=False)

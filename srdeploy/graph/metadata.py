@@ -44,6 +44,13 @@ def describe_file(path: Path) -> Description | None:
     return _parse({entry.key: entry.value for entry in entries}, path)
 
 
+def describe_export(path: Path) -> Description:
+    """Read the description of a file that srdeploy has written."""
+    description = describe_file(path)
+    assert description is not None
+    return description
+
+
 def external_files(path: Path) -> list[Path]:
     """List the files in which an ONNX file keeps weights."""
     tensors = _read_proto(path, with_weights=False).graph.initializer

@@ -115,16 +115,14 @@ class Model:
 
     def _export(self, exported: ExportRequest) -> tuple[ModelSpec, Path]:
         from srdeploy.compiler.export import stored_export
-        from srdeploy.graph.metadata import describe_file
+        from srdeploy.graph.metadata import describe_export, describe_file
 
         path = Path(self._model) if isinstance(self._model, str) else Path()
         is_onnx = path.suffix.lower() == ".onnx" and self._exported == ExportRequest()
         if is_onnx and (own := describe_file(path)) and not exported.size:
             return own.spec, path.absolute()  # It is an export already, perhaps with a precision.
         path = stored_export(self._model, exported)
-        description = describe_file(path)
-        assert description is not None
-        return description.spec, path
+        return describe_export(path).spec, path
 
     def _network_scale(self, sizes: Sequence[Size], request: UpscaleRequest) -> int | None:
         """Choose the least of a built-in network's scales that is enough. Others have one."""

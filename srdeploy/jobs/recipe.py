@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 from srdeploy.artifacts import store
@@ -13,7 +13,7 @@ from srdeploy.errors import SrdeployError
 from srdeploy.files import sha256
 from srdeploy.progress import log
 from srdeploy.runtime.load import load
-from srdeploy.spec import Device, Io, ModelSpec, Precision, Size
+from srdeploy.spec import Device, ModelSpec, Precision, Size
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,12 @@ class Effort:
     pixels: float
     macs: float
 
-    def repaid(self, pixels: int, macs_per_pixel: float) -> bool:
-        return (pixels - self.pixels) * macs_per_pixel > self.macs
-
 
 COMPILING_ON_LOAD = Effort(0, 3e11)
 TUNING = Effort(3e7, 3e12)
 CALIBRATION = Effort(6e7, 2e13)
 GPU_SPEED = 30
 """A GPU's builds take no less time than a CPU's, but its frames take about this much less."""
-CLOSE = 1.1
 TIMING_SECONDS = 2
 MAX_FIXED_PIXELS = {Device.CPU: 512 * 512, Device.CUDA: 1920 * 1080}
 """Larger frames run in tiles, and so need an engine that takes a range of sizes."""
@@ -97,21 +93,10 @@ class Recipe:
         ]
 
     def _repays(self, effort: Effort, device: Device) -> bool:
-        pixels = self.pixels // (GPU_SPEED if device is Device.CUDA else 1)
-        return pixels > effort.pixels and effort.repaid(pixels, self._macs_per_pixel)
+        from srdeploy.compiler.export import macs_per_pixel
 
-    @cached_property
-    def _macs_per_pixel(self) -> float:
-        def count() -> _Cost:
-            from srdeploy.compiler.precision.conversion import FloatGraph
-            from srdeploy.graph.frames import unwrap
-            from srdeploy.graph.metadata import read_graph
-
-            core, spec = unwrap(read_graph(self.path), self.spec), replace(self.spec, io=Io.FLOAT)
-            return _Cost(FloatGraph(core, spec, None, False).macs_per_pixel)
-
-        key = store.key("multiply-adds", sha256(self.path))
-        return store.document(key, None, _Cost, count).macs_per_pixel
+        spare = self.pixels // (GPU_SPEED if device is Device.CUDA else 1) - effort.pixels
+        return spare > 0 and spare * macs_per_pixel(self.path) > effort.macs
 
     def _fastest(self, plain: BuildRequest, lower: list[Precision], clip: Path) -> BuildRequest:
         """Find the fastest precision that passes the gate on the video's own frames."""
@@ -139,11 +124,6 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class _Cost:
-    macs_per_pixel: float
-
-
-@dataclass(frozen=True)
 class _Choice:
     precision: Precision
 
@@ -154,11 +134,11 @@ def _calibrated(build: BuildRequest, clip: Path) -> BuildRequest:
 
 
 def _fastest_of(engines: dict[Precision, Path]) -> Precision:
-    """Time engines that are listed from the most exact. A less exact one must be clearly faster."""
-    from srdeploy.quality.timing import noise, take_turns
+    """Time engines that are listed from the most exact."""
+    from srdeploy.quality.timing import clearly_fastest, noise, take_turns
 
     with ExitStack() as stack:
         opened = {precision: stack.enter_context(load(path)) for precision, path in engines.items()}
         calls = {p: partial(e.run, noise(e.spec, e.shapes.opt, 1)) for p, e in opened.items()}
-        times = {p: latency.best_ms for p, latency in take_turns(calls, TIMING_SECONDS).items()}
-    return next(Precision(p) for p, ms in times.items() if ms <= CLOSE * min(times.values()))
+        times = [latency.best_ms for latency in take_turns(calls, TIMING_SECONDS).values()]
+    return list(engines)[clearly_fastest(times)]

@@ -10,6 +10,7 @@ import numpy as np
 from srdeploy.errors import SrdeployError
 from srdeploy.evidence import Gate, KindResult
 from srdeploy.media.color import to_float, to_luma, to_planes
+from srdeploy.models.measure import FAILING_DB
 from srdeploy.quality.comparison import (
     Case,
     Difference,
@@ -31,7 +32,6 @@ FLAT_RMS_LEVELS = 0.5
 """Between neighbouring pixels."""
 PATTERN_ALLOWANCE = 3.0
 """Rounding errors do not average out over flat colour, so it may have this much more."""
-MAX_BELOW_BICUBIC_DB = 8.0
 MIN_RESTORER_DB = 18.0
 """Against its own clean input, for a network that keeps the size."""
 MAX_GROWTH = 2.0
@@ -272,7 +272,7 @@ def network_failures(photos: Iterable[Case], spec: ModelSpec) -> list[str]:
     inner = np.s_[:, spec.scale : -spec.scale, spec.scale : -spec.scale]
     found = median(psnr(displayed(output)[inner], truth[inner]) for output, truth, _ in scored)
     bicubic = median(psnr(displayed(plain)[inner], truth[inner]) for _, truth, plain in scored)
-    if found >= (MIN_RESTORER_DB if spec.scale == 1 else bicubic - MAX_BELOW_BICUBIC_DB):
+    if found >= (MIN_RESTORER_DB if spec.scale == 1 else bicubic + FAILING_DB):
         return []
     against = "its clean input" if spec.scale == 1 else f"bicubic's {bicubic:.1f}"
     cause = _likely_cause(scored[0][0], scored[0][2])

@@ -1,7 +1,7 @@
 """Timing. It needs only NumPy, so that the GPU check can use it on a bare machine."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -13,6 +13,7 @@ K = TypeVar("K")
 WARM_UP_RUNS = 3
 WARM_UP_SECONDS = 0.2
 TURN_SECONDS = 0.1
+CLOSE = 1.15
 SLOW_SECONDS = 3.0
 """A call that has had this long after its first run needs no more, however few it has had."""
 
@@ -49,6 +50,11 @@ def take_turns(
                 calls[key]()
                 samples[key].append(time.perf_counter() - started)
     return {key: latency_of(times) for key, times in samples.items()}
+
+
+def clearly_fastest(times: Sequence[float]) -> int:
+    """Choose among times that are listed from the most exact. A later one must be clearly less."""
+    return next(index for index, each in enumerate(times) if each <= CLOSE * min(times))
 
 
 def latency_of(seconds: list[float]) -> Latency:

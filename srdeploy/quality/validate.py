@@ -9,7 +9,7 @@ from srdeploy.media.folders import list_pictures
 from srdeploy.media.photos import VALIDATION
 from srdeploy.quality.comparison import cases
 from srdeploy.quality.gate import Budget, Validation, compare, network_failures
-from srdeploy.quality.kinds import EACH_KIND, SIDE, Use, middle, other_kinds
+from srdeploy.quality.kinds import SIDE, middle, with_other_kinds
 from srdeploy.quality.pairs import PHOTOS, Pair, read_pairs
 from srdeploy.quality.reference import Reference, find_reference
 from srdeploy.quality.simulation import load_or_simulate
@@ -30,7 +30,7 @@ def validate(
     )
     pairs: Iterable[Pair] = read_pairs(data, spec.scale)
     if data is None:
-        pairs = [*(photos := list(pairs)), *other_kinds(Use.JUDGING, photos, spec.scale, EACH_KIND)]
+        pairs = with_other_kinds(list(pairs), spec.scale, manifest.precision)
     else:
         list_pictures(data)
     truth = reference_of(engine, manifest, reference)

@@ -20,7 +20,9 @@ from srdeploy.quality.gate import Validation
 from srdeploy.quality.pairs import read_pairs
 from srdeploy.quality.simulation import load_or_simulate
 from srdeploy.quality.validate import reference_of
-from srdeploy.report.page import Page, Point, views, write_report
+from srdeploy.report.page import Page, write_report
+from srdeploy.report.pictures import views
+from srdeploy.report.plot import Point
 from srdeploy.report.summary import engine_lines, speed_line
 from srdeploy.source import Source
 from srdeploy.spec import ReferenceChoice

@@ -9,10 +9,8 @@ from srdeploy.artifacts.manifest import Manifest
 from srdeploy.files import atomic
 from srdeploy.quality.frame_rate import FrameRate
 from srdeploy.quality.gate import Validation
-from srdeploy.report.pictures import Crops, ErrorMap, views
+from srdeploy.report.pictures import Crops, ErrorMap
 from srdeploy.report.plot import Point, scatter
-
-__all__ = ["Page", "Point", "views", "write_report"]
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,14 @@ import json
 import tracemalloc
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
 from PIL import Image
+from scipy import linalg
 from torch import nn
 
 import srdeploy
@@ -18,10 +20,12 @@ from srdeploy.compiler.precision.cache import cached_calibration
 from srdeploy.compiler.precision.calibrate import calibrate
 from srdeploy.compiler.precision.distil import distil
 from srdeploy.compiler.precision.equalize import equalize
-from srdeploy.compiler.precision.gptq import round_plainly
-from srdeploy.compiler.precision.qdq import quantized
+from srdeploy.compiler.precision.gptq import InputStatistics, round_plainly
+from srdeploy.compiler.precision.noise import with_noise
+from srdeploy.compiler.precision.qdq import Site, quantized
 from srdeploy.compiler.precision.ranges import channel_ranges
 from srdeploy.compiler.precision.samples import collect
+from srdeploy.compiler.precision.search import retreats, search
 from srdeploy.graph.fp16 import simulate_fp16, to_fp16
 from srdeploy.graph.int8 import weight_bits, with_activations, without_zero_points, zero_point
 from srdeploy.graph.metadata import read_graph
@@ -124,6 +128,42 @@ def test_compensated_rounding_beats_plain_rounding(samples):
         if node.name in ours.layers:
             ours.layers[node.name] = round_plainly(Conv.read(node), 5)
     assert found < error(quantized(ours, ours.layers)) / 3
+
+
+def test_rounding_noise_is_filtered_out_without_shrinking_the_signal():
+    """Eight channels hold four signals, each ten times as strong as the rounding noise."""
+    rng, basis = np.random.default_rng(0), linalg.hadamard(8) / 8**0.5
+    model = graph("output = Conv(input, w)", w=np.ones((1, 8, 1, 1)) * basis.sum(0)[:, None, None])
+    statistics = InputStatistics(Conv.read(model.graph[0]))
+    for _ in range(20):
+        signals = rng.normal(size=(1, 4, 20, 20)) * (10 / 12) ** 0.5
+        statistics.add(np.einsum("nshw,sc->nchw", signals, basis[:4]).astype(np.float32), rng)
+    layer = statistics.quantize(1.0, 8)
+    gains = basis @ (layer.weight.ravel() * layer.weight_scale)
+    np.testing.assert_allclose(gains, [1, 1, 1, 1, 0, 0, 0, 0], atol=0.02)
+
+
+@pytest.mark.parametrize("most_sites", [9, 1])
+def test_layers_are_weighed_only_if_some_must_stay_in_float(calibration, samples, most_sites):
+    weighed = []
+
+    def weigh(plain):
+        weighed.append(with_noise(plain, samples))
+        return weighed[-1]
+
+    def measure(_, chosen):
+        return SimpleNamespace(passed=len(chosen) <= most_sites, failures=["it is too noisy"])
+
+    outcome = search(calibration, weigh, measure)
+    assert outcome.holds and len(outcome.chosen) == min(most_sites, len(calibration.sites))
+    assert len(weighed) == (most_sites == 1)
+
+
+def test_a_refused_choice_is_followed_by_quieter_ones_down_to_the_most_careful(calibration):
+    sites = {name: Site(1, 4.0**i) for i, name in enumerate(calibration.layers)}
+    weighed = replace(calibration, sites=sites)
+    assert retreats(weighed, frozenset(sites)) == [{next(iter(sites))}]
+    assert retreats(weighed, frozenset([next(iter(sites))])) == []
 
 
 @pytest.mark.parametrize("name", ["openvino", "onnxruntime"])

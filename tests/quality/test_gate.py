@@ -14,16 +14,16 @@ from torch import nn
 import srdeploy
 from srdeploy.artifacts.manifest import read_manifest
 from srdeploy.backends.openvino import OpenVino
-from srdeploy.compiler.checks import gate_pairs
 from srdeploy.compiler.precision.samples import collect
 from srdeploy.graph.metadata import read_graph
 from srdeploy.media.resize import enlarge
 from srdeploy.quality import gate
 from srdeploy.quality.comparison import cases
-from srdeploy.quality.pairs import make_pair
+from srdeploy.quality.kinds import with_other_kinds
+from srdeploy.quality.pairs import make_pair, read_pairs
 from srdeploy.quality.simulation import simulate
 from srdeploy.runtime.engine import Engine, FunctionRunner
-from srdeploy.spec import Color, ModelSpec
+from srdeploy.spec import Color, ModelSpec, Precision
 from tests.support import Small, levels_apart, photo, run_literally
 
 SPEC = ModelSpec("test", 2, Color.RGB, halo=2)
@@ -84,7 +84,8 @@ def test_no_picture_serves_two_uses_and_flat_frames_change_nothing(tmp_path):
     np.testing.assert_array_equal(
         np.concatenate(clean.crops, None), np.concatenate(mixed.crops, None)
     )
-    steering, judging = mixed.steering, gate_pairs(SPEC, 1, mixed.judging)
+    photos = [*read_pairs(None, SPEC.scale), *mixed.judging]
+    steering, judging = mixed.steering, with_other_kinds(photos, SPEC.scale, Precision.INT8)
     assert len(mixed.judging) == 2 and {p.kind for p in steering} == {p.kind for p in judging}
     assert len({p.kind for p in judging}) == 4
     assert not {p.low.tobytes() for p in steering} & {p.low.tobytes() for p in judging}

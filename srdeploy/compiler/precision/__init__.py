@@ -1,5 +1,6 @@
 """One recipe for each precision. Importing this table imports nothing heavy."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -20,7 +21,8 @@ class PrecisionRecipe:
     widened_on: tuple[Device, ...] = ()
     """Where the arithmetic is really FP32, so that the gate must simulate it as well."""
 
-    def convert(self, conversion: "Conversion") -> "Converted":
+    def convert(self, conversion: "Conversion") -> "Iterator[Converted]":
+        """Yield the best graph within the budget, then more careful ones for the gate to try."""
         return import_module(f"{__name__}.{self.module or 'conversion'}").convert(conversion)
 
 

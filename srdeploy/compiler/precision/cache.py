@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,8 @@ from srdeploy.artifacts import store
 from srdeploy.backends.base import Int8Format
 from srdeploy.compiler.precision.calibrate import calibrate
 from srdeploy.compiler.precision.gptq import QuantizedLayer
-from srdeploy.compiler.precision.qdq import Calibration, Site
+from srdeploy.compiler.precision.noise import with_noise
+from srdeploy.compiler.precision.qdq import Calibration, Site, quantized
 from srdeploy.compiler.precision.samples import Samples
 
 FILE = "calibration.safetensors"
@@ -23,14 +26,28 @@ PARTS = ("weight", "weight_scale", "bias")
 
 def cached_calibration(model: ir.Model, samples: Samples, wanted: Int8Format) -> Calibration:
     """Calibrate, unless the store has the result for this graph and these crops."""
+    return _stored("calibration", model, samples, wanted, lambda: calibrate(model, samples, wanted))
+
+
+def cached_noise(calibration: Calibration, samples: Samples, wanted: Int8Format) -> Calibration:
+    """Weigh a calibration's layers, unless the store has that too."""
+    weigh = partial(with_noise, calibration, samples)
+    rounded = quantized(calibration, calibration.sites)
+    return _stored("errors of the layers", rounded, samples, wanted, weigh)
+
+
+def _stored(
+    what: str,
+    model: ir.Model,
+    samples: Samples,
+    wanted: Int8Format,
+    make: Callable[[], Calibration],
+) -> Calibration:
     digest = hashlib.sha256(ir.to_proto(model.graph).SerializeToString())
     for crop in samples.crops:
         digest.update(repr(crop.shape).encode() + crop.tobytes())
-    folder = store.entry(
-        store.key("calibration", digest.hexdigest(), wanted),
-        "calibration",
-        lambda draft: _write(draft / FILE, calibrate(model, samples, wanted)),
-    )
+    key = store.key(what, digest.hexdigest(), wanted)
+    folder = store.entry(key, what, lambda draft: _write(draft / FILE, make()))
     return _read(folder / FILE)
 
 

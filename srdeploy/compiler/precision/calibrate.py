@@ -1,6 +1,4 @@
-"""INT8 calibration: ranges, equalisation, rounding, then what each layer costs in quality."""
-
-from dataclasses import replace
+"""INT8 calibration: ranges, equalisation, then rounding."""
 
 import numpy as np
 import onnx_ir as ir
@@ -8,26 +6,18 @@ import onnx_ir as ir
 from srdeploy.backends.base import Int8Format
 from srdeploy.compiler.precision.equalize import amplify, equalize, for_zero_points
 from srdeploy.compiler.precision.gptq import InputStatistics, round_plainly, storable
-from srdeploy.compiler.precision.qdq import Calibration, Site, quantized, skip_input
+from srdeploy.compiler.precision.qdq import Calibration, Site, skip_input
 from srdeploy.compiler.precision.ranges import LEVELS, channel_ranges
 from srdeploy.compiler.precision.samples import Samples
 from srdeploy.errors import SrdeployError
 from srdeploy.graph.ops import Conv, constant, operands
-from srdeploy.graph.probe import multiply_adds, reader, runner, tensor_shapes
-from srdeploy.media.color import ycbcr_matrix
+from srdeploy.graph.probe import multiply_adds, reader, tensor_shapes
 from srdeploy.progress import track
 from srdeploy.spec import Array
 
 MIN_INPUTS = 4
 """A layer with fewer reads the picture itself, and has too little arithmetic to gain anything."""
-ONE_SIDED = 0.75
-"""A tensor gets a zero point if its negative values need at most this share of its range."""
 MACS_PER_SKIPPED_VALUE = 32
-MAX_NOISE_RUNS = 64
-NOISE_MACS = 1e12
-NOISE_CROPS = (2, 16)
-LEAST_DETAIL = 0.2
-CHROMA_WEIGHT = 0.1
 
 
 def candidates(model: ir.Model) -> list[Conv]:
@@ -79,14 +69,13 @@ def calibrate(model: ir.Model, samples: Samples, wanted: Int8Format) -> Calibrat
             values = np.prod(shapes[str(node.outputs[0].name)])
             sites[str(node.name)] = Site(float(values * MACS_PER_SKIPPED_VALUE))
     outputs = _output_scales(model, scales, samples) if wanted.quantized_outputs else {}
-    calibration = Calibration(model, scales, layers, sites, macs, outputs, zero_points)
-    return with_noise(calibration, samples)
+    return Calibration(model, scales, layers, sites, macs, outputs, zero_points)
 
 
 def _grid(ranges: Array, zero_points: bool) -> tuple[float, int]:
     """Give a tensor's scale and zero point. One that is mostly positive gains up to a bit."""
     high, low = ranges.max(1)
-    if not zero_points or low > ONE_SIDED * high or high < 1e-30:
+    if not zero_points or low >= high or high < 1e-30:
         return float(storable(high / LEVELS)), 0
     scale = float(storable((high + low) / (2 * LEVELS + 1)))
     return scale, round(low / scale) - LEVELS - 1
@@ -108,29 +97,3 @@ def _output_scales(model: ir.Model, scales: dict[str, float], samples: Samples) 
         layer: scales.get(name) or float(storable(ranges[name].max() / LEVELS))
         for layer, name in tensors.items()
     }
-
-
-def with_noise(calibration: Calibration, samples: Samples) -> Calibration:
-    """Quantise one site at a time, or a few neighbours in a very deep network, and compare."""
-    names = list(calibration.sites)
-    groups = np.array_split(np.array(names), min(len(names), MAX_NOISE_RUNS))
-    affordable = NOISE_MACS / (len(groups) * sum(calibration.macs.values()))
-    crops = samples.crops[: int(np.clip(affordable, *NOISE_CROPS))]
-    expected = list(map(runner(calibration.model), crops))
-    # The same error costs a smooth picture more dB than a busy one, which has errors of its own.
-    detail = np.array([_visible(np.diff(y, 2, axis=2)) for y in expected])
-    detail = detail / (detail.mean() + 1e-30) + LEAST_DETAIL
-    sites = {}
-    for group in track(groups, "Weighing layers"):
-        run = runner(quantized(calibration, set(group.tolist())))
-        errors = [_visible(run(x) - y) for x, y in zip(crops, expected, strict=True)]
-        noise = np.mean(errors / detail)
-        for name in group.tolist():
-            sites[name] = replace(calibration.sites[name], noise=float(noise) / len(group))
-    return replace(calibration, sites=sites)
-
-
-def _visible(error: Array) -> float:
-    """Give the mean square of a batch of one, mostly of its luma, which PSNR scores."""
-    luma = np.tensordot(ycbcr_matrix()[0], error[0], 1) if error.shape[1] == 3 else error
-    return float(np.square(luma).mean() + CHROMA_WEIGHT * np.square(error).mean())

@@ -1,7 +1,7 @@
 """What a precision's recipe is given, and what it returns."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -26,15 +26,24 @@ from srdeploy.spec import ModelSpec, Precision
 CALIBRATION_MACS = 2e12
 STEERING_MACS = 5e11
 CROP_ELEMENTS = 2**28
+MARGIN = 0.75
+"""The share of the budget that a search may use, leaving the rest for other pictures."""
 
 
 class FloatGraph:
     """A graph on float planes, with the pictures that calibrate it and steer a search."""
 
     def __init__(
-        self, model: ir.Model, spec: ModelSpec, calib: Path | None, calib_frames: bool
+        self,
+        model: ir.Model,
+        spec: ModelSpec,
+        precision: Precision = Precision.FP32,
+        calib: Path | None = None,
+        calib_frames: bool = False,
     ) -> None:
-        self.spec, self.calib, self.calib_frames = spec, calib, calib_frames
+        """`precision` is the one that the graph will be judged in."""
+        self.spec, self.precision = spec, precision
+        self.calib, self.calib_frames = calib, calib_frames
         self.use(model)
 
     def use(self, model: ir.Model) -> None:
@@ -51,7 +60,7 @@ class FloatGraph:
         side = min(CROP_SIDE, max(16, math.isqrt(int(CROP_ELEMENTS / self._elements_per_pixel))))
         pixels = self.spec.frozen_size.pixels if self.spec.frozen_size else side**2
         count = min(CROPS, max(16, int(CALIBRATION_MACS / (self.macs_per_pixel * pixels))))
-        samples = collect(self.calib, self.spec, self.calib_frames, side, count)
+        samples = collect(self.calib, self.spec, self.calib_frames, side, count, self.precision)
         hint = "" if self.calib else " Give --calib to use your own pictures."
         log.info("Calibrating on %s.%s", samples.description, hint)
         return samples
@@ -78,9 +87,9 @@ class Conversion:
     compile: Callable[[ir.Model], Engine]
     """Builds a float-plane graph quickly for the target, checked against the graph itself."""
 
-    def steer(self, engine: Engine, margin: float) -> Validation:
-        """Judge an engine on the steering pictures, with only `margin` of the budget."""
-        budget = replace(self.budget, margin=self.budget.margin * margin)
+    def steer(self, engine: Engine) -> Validation:
+        """Judge an engine on the steering pictures, with only `MARGIN` of the budget."""
+        budget = replace(self.budget, margin=MARGIN)
         with engine:
             return compare(
                 engine, self.graph.steering, budget, reference="FP32", pictures="steering pictures"
@@ -97,9 +106,9 @@ class Converted:
     """What it was calibrated on."""
 
 
-def convert(conversion: Conversion) -> Converted:
+def convert(conversion: Conversion) -> Iterator[Converted]:
     """Leave the graph in FP32, for a precision that the backend applies itself."""
-    return Converted(conversion.graph.model)
+    yield Converted(conversion.graph.model)
 
 
 def layer_table(

@@ -1,6 +1,6 @@
 """The FP16 recipe: half precision wherever the values fit and its rounding is within budget."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -14,8 +14,6 @@ from srdeploy.progress import log, track
 from srdeploy.quality.simulation import simulate
 from srdeploy.spec import Array
 
-MARGIN = 0.75
-"""The share of the budget that may be used, leaving the rest for other pictures."""
 CEILINGS = (np.inf, 2.0**10, 2.0**7, 2.0**4, 2.0**2)
 """FP16's steps grow with the value, so nodes past each in turn go back to FP32 until it holds."""
 CROPS = 12
@@ -26,23 +24,24 @@ SMALLEST = 2.0**-12
 TENSORS_AT_ONCE = 256
 
 
-def convert(conversion: Conversion) -> Converted:
-    graph, tried = conversion.graph, None
+def convert(conversion: Conversion) -> Iterator[Converted]:
+    graph, tried, held = conversion.graph, None, False
     peaks = _peaks(graph.model, _batches(graph))
     for ceiling in CEILINGS:
         reasons = _unfit(graph.model, peaks, ceiling)
         if reasons != tried:
             model, tried = to_fp16(graph.model, reasons), reasons
-            found = conversion.steer(simulate(model, graph.spec), MARGIN)
+            found = conversion.steer(simulate(model, graph.spec))
             if found.passed:
-                break
-            log.info("In FP16 arithmetic, %s.", found.failures[0])
-    else:
+                held = True
+                yield Converted(model, reasons, calibration=graph.samples.description)
+            else:
+                log.info("In FP16 arithmetic, %s.", found.failures[0])
+    if not held:
         raise QualityError(
             f"FP16 cannot meet the budget with room for FP16 sums: {'; '.join(found.failures)}. "
             "No engine was written. Use --fp32, or raise --max-drop."
         )
-    return Converted(model, reasons, calibration=graph.samples.description)
 
 
 def where_it_fits(graph: FloatGraph, model: ir.Model) -> Converted:
@@ -65,7 +64,6 @@ def _peaks(model: ir.Model, batches: Sequence[Array]) -> dict[str, float]:
         for batch in track(batches, "Measuring ranges"):
             for name, tensor in zip(part, read(batch), strict=True):
                 peaks[name] = max(peaks[name], float(np.abs(tensor).max(initial=0)))
-
     return peaks
 
 

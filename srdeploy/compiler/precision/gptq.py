@@ -15,8 +15,10 @@ MAX_BLOCK = 1600
 """Inputs whose covariance is kept together. Wider layers go in blocks, so memory stays linear."""
 PATCHES_PER_CROP = 320
 DAMPING = 1e-5
-DENOISING = 0.5
-"""The share of the inputs' rounding noise to filter out. Filtering all of it softens detail."""
+FILTER_ORDER = 4
+FILTER_FLOOR = 3.0
+"""Weight is taken off directions of the input whose signal is under so many times its rounding
+noise. A Wiener filter, of order one, shrinks the loud directions too, which softens text."""
 
 
 @dataclass(frozen=True)
@@ -69,17 +71,18 @@ class InputStatistics:
         """
         original = self.conv.weight.reshape(len(self.conv.weight), -1).astype(np.float64)
         offset = self.total / self.count
-        noise = DENOISING * input_scale**2 / 12 * np.maximum(self.non_zero / self.count, 0.05)
+        noise = FILTER_FLOOR * input_scale**2 / 12 * np.maximum(self.non_zero / self.count, 0.05)
         weight, hessians = original.copy(), []
         for block, product in zip(self.blocks, self.products, strict=True):
             hessian = product / self.count - np.outer(offset[block], offset[block])
             hessian = _definite(hessian + np.diag(noise[block]))
             hessians.append(hessian)
             if self.count > 4 * len(block):
-                # Least squares: weight on directions with no signal would only pass noise on.
-                weight[:, block] -= linalg.solve(
-                    hessian, (weight[:, block] * noise[block]).T, assume_a="pos"
-                ).T
+                # Weight on directions with no signal would only pass noise on.
+                factor, idle = linalg.cho_factor(hessian), weight[:, block]
+                for _ in range(FILTER_ORDER):
+                    idle = linalg.cho_solve(factor, (idle * noise[block]).T).T
+                weight[:, block] -= idle
 
         paired = bits == 7 and self.conv.weight.shape[1] % 2 == 0
         limit = LEVELS if paired else 2 ** (bits - 1) - 1

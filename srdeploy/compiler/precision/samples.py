@@ -17,9 +17,9 @@ from srdeploy.media.photos import CALIBRATION, STEERING, photo_paths
 from srdeploy.media.resize import crop_to_multiple, reduce
 from srdeploy.progress import log, track
 from srdeploy.quality.gate import is_flat
-from srdeploy.quality.kinds import GENERATED, Use, other_kinds
+from srdeploy.quality.kinds import GENERATED, Use, drawn_side, other_kinds
 from srdeploy.quality.pairs import Pair, can_be_scored, make_pair
-from srdeploy.spec import Array, ModelSpec, Size
+from srdeploy.spec import Array, ModelSpec, Precision, Size
 
 CROPS = 64
 CROP_SIDE = 48
@@ -53,7 +53,12 @@ class Samples:
 
 
 def collect(
-    folder: Path | None, spec: ModelSpec, as_frames: bool, side: int = CROP_SIDE, count: int = CROPS
+    folder: Path | None,
+    spec: ModelSpec,
+    as_frames: bool,
+    side: int = CROP_SIDE,
+    count: int = CROPS,
+    precision: Precision = Precision.INT8,
 ) -> Samples:
     """Gather `count` crops of photos, text, drawings and dark scenes.
 
@@ -93,7 +98,8 @@ def collect(
         for path in photo_paths(STEERING)
     ]
     # Dark scenes come from the smoothest, where the same error costs the most.
-    steering += other_kinds(Use.STEERING, steering[:3], scale, STEERING_EACH_KIND)
+    drawn = drawn_side(scale, precision)
+    steering += other_kinds(Use.STEERING, steering[:3], scale, STEERING_EACH_KIND, drawn)
     steering += held[Use.STEERING]
     sources = f"{len(photos)} photos from scikit-image, and {GENERATED}"
     if folder is not None:

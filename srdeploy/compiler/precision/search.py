@@ -1,7 +1,7 @@
 """Finding the most INT8 that a quality budget allows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,8 @@ MIN_SHARE = 0.1
 STEPS = 200
 SMALL_GAIN = 0.02
 """Short of the boldest choice, none doubles the noise for less than this share of the work."""
+RETREATS = (0.6, 0.3, 0.1, 0.0)
+"""Shares of a refused choice's noise."""
 
 Choice = frozenset[str]
 
@@ -35,9 +37,14 @@ class Outcome:
 
 
 def search(
-    calibration: Calibration, measure: Callable[[Calibration, Choice], Validation]
+    calibration: Calibration,
+    weigh: Callable[[Calibration], Calibration],
+    measure: Callable[[Calibration, Choice], Validation],
 ) -> Outcome:
-    """Find the boldest choice that holds, or the most careful one if none does."""
+    """Find the boldest choice that holds, or the most careful one if none does.
+
+    `weigh` adds each site's noise, which is slow, and is not needed if all of them hold.
+    """
 
     def outcome(chosen: Choice) -> Outcome:
         result = Outcome(calibration, chosen, measure(calibration, chosen))
@@ -45,16 +52,28 @@ def search(
         log.info("With %.1f%% in INT8, %s.", 100 * result.share, verdict)
         return result
 
-    options = choices(calibration)
-    latest = best = outcome(options[-1])
+    if (best := outcome(within(calibration, np.inf))).holds:
+        return best
+    calibration = weigh(calibration)
+    best, options = replace(best, calibration=calibration), choices(calibration)
     good, bad = -1, len(options) - 1
-    while not (latest.holds and latest.chosen == options[-1]) and bad - good > 1:
+    while bad - good > 1:
         middle = (good + bad) // 2
         latest = outcome(options[middle])
         good, bad = (middle, bad) if latest.holds else (good, middle)
         if latest.holds or not best.holds:
             best = latest
     return best
+
+
+def retreats(calibration: Calibration, refused: Choice) -> list[Choice]:
+    """List ever more careful choices than one that the gate has refused."""
+    options, noise = choices(calibration), calibration.noise(refused)
+    quieter = (
+        next((o for o in options[::-1] if calibration.noise(o) <= share * noise), options[0])
+        for share in RETREATS
+    )
+    return [option for option in dict.fromkeys(quieter) if calibration.noise(option) < noise]
 
 
 def choices(calibration: Calibration) -> list[Choice]:
