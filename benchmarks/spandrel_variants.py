@@ -4,8 +4,9 @@ from importlib import import_module
 
 import torch
 
+from srdeploy.models.intercept import Intercepting
 from srdeploy.models.measure import sample
-from srdeploy.models.spandrel import Described, import_spandrel
+from srdeploy.models.spandrel import Described, import_spandrel, stable_sort
 from srdeploy.spec import Color, Size
 
 # Two blocks, so that the second has shifted windows.
@@ -55,7 +56,7 @@ VARIANTS = {
     ),
     "MoESR": ("MoESR", {"dim": 16, "n_blocks": 1, "n_block": 1, "scale": 2}),
     "MoSR": ("MoSR", MOSR),
-    "MoSR, DySample": ("MoSR", MOSR | {"upsampler": "dys"}),
+    "MoSR, DySample": ("MoSR", MOSR | {"upsampler": "dys", "dim": 24}),
     "NAFNet": ("NAFNet", {"width": 8, "enc_blk_nums": [1, 1], "dec_blk_nums": [1, 1]}),
     "OmniSR": ("OmniSR", {"num_feat": 16, "up_scale": 2}),
     "PLKSR": ("PLKSR", PLKSR),
@@ -116,7 +117,8 @@ def _expose(descriptor):
 def levels_from_spandrel(upscale, descriptor, size):
     """Give the worst difference between `upscale` and spandrel's own output, on a photo."""
     low = (sample(Color.RGB, size)[0].transpose(1, 2, 0) * 255).round().astype("uint8")
-    expected = descriptor(torch.tensor(low).permute(2, 0, 1)[None] / 255)[0].permute(1, 2, 0)
+    with Intercepting(stable_sort):  # ATD's own picture depends on how a device breaks ties.
+        expected = descriptor(torch.tensor(low).permute(2, 0, 1)[None] / 255)[0].permute(1, 2, 0)
     if expected.std((0, 1)).mean() < 0.03:
         raise ValueError("spandrel's output is too flat to show an error.")
     return int((torch.tensor(upscale(low)) - (expected * 255).round()).abs().max())

@@ -51,15 +51,15 @@ class Described(nn.Module):
         return self.call(self.network, padded)[..., : height * self.scale, : width * self.scale]
 
 
-def _stable_sort(func: Any, /, *args: Any, **options: Any) -> Any:
-    return torch.sort(args[0], dim=options["dim"], stable=True) if func is torch.sort else None
+def stable_sort(func: Any, /, *args: Any, **options: Any) -> Any:
+    return torch.sort(*args, **options | {"stable": True}) if func is torch.sort else None
 
 
 class _SortingStably(nn.Module):
     """A mixin for a layer, which then keeps tied values in order as ONNX does."""
 
     def forward(self, *args: Any) -> Any:
-        with Intercepting(_stable_sort):
+        with Intercepting(stable_sort):
             return super().forward(*args)
 
 

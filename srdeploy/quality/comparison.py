@@ -15,6 +15,9 @@ from srdeploy.runtime.engine import Engine
 from srdeploy.runtime.stitch import run_frame
 from srdeploy.spec import Array, Color, Floats, Io, ModelSpec
 
+MAX_ERROR = 1e6
+"""Times an untrained network's peak. The square of a broken engine's error could overflow."""
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -90,7 +93,8 @@ def error_levels(output: Floats, expected: Floats, spec: ModelSpec) -> Floats:
     if spec.trained:
         return (output.clip(0, 1) - expected.clip(0, 1)) * 255
     # Clamping could hide all of an untrained network's output.
-    return (output - expected) * (255 / max(1.0, float(np.abs(expected).max())))
+    peak = max(1.0, float(np.abs(expected).max()))
+    return (output / peak - expected / peak).clip(-MAX_ERROR, MAX_ERROR) * 255
 
 
 def difference(output: Floats, expected: Floats, spec: ModelSpec) -> Difference:

@@ -14,6 +14,7 @@ from srdeploy.compiler.export import sized_request, stored_export
 from srdeploy.compiler.importers.check import size_rules
 from srdeploy.compiler.request import BuildRequest, ExportRequest
 from srdeploy.graph.metadata import describe_file, read_graph
+from srdeploy.graph.probe import runner
 from srdeploy.models.networks.base import conv
 from srdeploy.spec import Color, ModelSpec, Padding, Size
 from tests.support import levels_apart, operators, photo
@@ -225,3 +226,37 @@ def test_a_branch_on_the_pixels_is_never_built_in():
 def test_a_network_that_draws_random_numbers_is_refused():
     with pytest.raises(SrdeployError, match="another picture on every run"):
         spec_of(Around(lambda t: t + torch.randn_like(t)))
+
+
+def test_a_network_that_repeats_its_edge_up_to_a_window_takes_any_size():
+    class Padded(Around):
+        def forward(self, x):
+            height, width = x.shape[2:]
+            x = F.pad(x, (0, -int(width) % 8, 0, -int(height) % 8), "replicate")
+            return super().forward(x)[..., : 2 * height, : 2 * width]
+
+    spec = spec_of(Padded(lambda t: t + F.interpolate(F.avg_pool2d(t, 8), scale_factor=8)))
+    assert (spec.frozen_size, spec.size_multiple, spec.padding) == (None, 8, Padding.EDGE)
+
+
+def test_assigning_through_a_mask_holds_for_any_number_of_values():
+    """The pictures that it is traced and checked on have one such value, and this one has many."""
+
+    def brightest_halved(t):
+        mask = t == t.amax((1, 2, 3), keepdim=True)
+        t[mask] = t[mask] / 2
+        return t
+
+    network, flat = Around(brightest_halved), torch.full((1, 3, 48, 64), 0.5)
+    found = runner(read_graph(stored_export(network, PLAIN)))(flat.numpy())
+    torch.testing.assert_close(torch.tensor(found), network(flat))
+
+
+def test_constants_that_the_simplifier_cannot_fold_are_not_printed(capfd):
+    def shaded(t):
+        table = torch.arange(16.0).view(8, 2).clone()
+        table[:, 0] /= 14
+        return t * table[:, :1, None]
+
+    spec_of(Around(shaded))
+    assert capfd.readouterr().err == ""

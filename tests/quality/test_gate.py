@@ -59,6 +59,11 @@ def test_a_flat_picture_decides_nothing_but_counts_in_the_papers_mean():
         judged(engine, [BLACK])
 
 
+def test_an_untrained_engine_with_huge_outputs_fails_and_does_not_crash():
+    engine = Engine(bicubic(lambda y: y * np.float32(3e38)).runner, replace(SPEC, trained=False))
+    assert "agrees with the reference to -1" in " ".join(judged(engine, [PHOTO]).failures)
+
+
 def test_one_pictures_gain_does_not_offset_anothers_loss():
     other = make_pair("other", photo(96, 128), 2)
     reference = bicubic(noisy(3, lambda y: y.shape[3] == 128))

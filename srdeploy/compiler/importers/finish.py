@@ -1,7 +1,10 @@
 """From a plain graph to a checked export: simplify, rewrite, describe."""
 
 import math
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -77,7 +80,8 @@ def _simplified(model: ir.Model, spec: ModelSpec) -> ir.Model:
     """Give a copy without the constant and idle arithmetic that exporters leave."""
 
     def folded(model: ir.Model) -> ir.Model:
-        proto = onnxsim.simplify(ir.to_proto(model), tensor_size_threshold=MAX_FOLDED)[0]
+        with _without_stderr():
+            proto = onnxsim.simplify(ir.to_proto(model), tensor_size_threshold=MAX_FOLDED)[0]
         return tidy(ir.from_proto(proto))
 
     model = folded(model)
@@ -88,6 +92,17 @@ def _simplified(model: ir.Model, spec: ModelSpec) -> ir.Model:
     model = folded(model) if changes else model
     _name_layers(model)
     return model
+
+
+@contextmanager
+def _without_stderr() -> Iterator[None]:
+    """Drop the line that onnxsim's C++ prints for each constant that it leaves to the runtime."""
+    with open(os.dup(2), "wb") as kept, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(kept.fileno(), 2)
 
 
 def with_geometry(spec: ModelSpec, forms: list[ir.Model]) -> ModelSpec:

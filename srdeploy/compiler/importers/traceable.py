@@ -69,6 +69,17 @@ def _pixel_unshuffle(x: Tensor, downscale_factor: int) -> Tensor:
     return cells.reshape(batch, count * n * n, height // n, width // n)
 
 
+def _assign(x: Tensor, index: Any, value: Any) -> Tensor | None:
+    """Scatter for `x[mask] = values`. The exporter would build in how many the example has."""
+    if not (isinstance(index, Tensor) and index.dtype == torch.bool):
+        return _assign_channels(x, index, value)
+    if x._base is not None or not isinstance(value, Tensor) or index.ndim != x.ndim:
+        return None
+    if value.ndim != 1 or _size(value) != _size(x[index]):
+        return None
+    return x.copy_(x.masked_scatter(index, value))
+
+
 def _assign_channels(x: Tensor, index: Any, value: Any) -> Tensor | None:
     """Concatenate for `x[:, a:b] = value`, as PLKSR has it. A scatter would index every element."""
     everything = slice(None)
@@ -99,7 +110,7 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool = Fal
 EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     torch.tensor: _tensor_of_sizes,
     Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
-    Tensor.__setitem__: _assign_channels,
+    Tensor.__setitem__: _assign,
     F.adaptive_max_pool2d: partial(_adaptive_pool, True),
     F.adaptive_avg_pool2d: partial(_adaptive_pool, False),
     F.pixel_unshuffle: _pixel_unshuffle,

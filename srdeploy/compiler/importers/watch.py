@@ -49,8 +49,9 @@ def with_own_padding(module: nn.Module, reference: Run, spec: ModelSpec) -> Mode
         high = reference(low[..., rows, padding.indices(np.arange(whole.width), width)])
         return high[..., : height * spec.scale, : width * spec.scale]
 
-    # Where several windows fit the probes, a size just past each tells them apart.
-    for window in windows:
+    # Where several windows fit the probes, a size just past each tells them apart. The largest is
+    # tried first, since repeating the edge up to a part of the true window changes nothing either.
+    for window in reversed(windows):
         rules = replace(spec, size_multiple=window, padding=padding)
         side = padded[0].height + 1
         if agrees(lambda low, r=rules: outside(r, low), reference, spec, Size(side + window, side)):  # type: ignore[misc]
