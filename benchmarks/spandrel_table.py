@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import srdeploy
+from benchmarks.networks import markdown
 from benchmarks.spandrel_variants import VARIANTS, levels_from_spandrel, write_variant
 from srdeploy.artifacts.manifest import read_manifest
 from srdeploy.compiler import checks
@@ -113,13 +114,13 @@ def main():
                 process.start()
                 process.join()
 
-    rows = [["Architecture", *COLUMNS], ["---"] * (len(COLUMNS) + 1)]
+    rows = [["Architecture", *COLUMNS]]
     for name in options.names:
         files = [options.work / name / f"{column}.txt" for column in COLUMNS]
         rows.append(
             [name, *(f.read_text("utf-8").split("\n")[0] if f.exists() else "" for f in files)]
         )
-    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    print(markdown(rows, len(rows[0])))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from pathlib import Path
 from srdeploy.backends.base import any_size
 from srdeploy.bundles.formats import Format, formats
 from srdeploy.bundles.manifest import Bundle, Graph, bundle_folder, hashes, write_bundle
-from srdeploy.bundles.references import inherited_losses, reference_pairs, write_references
+from srdeploy.bundles.references import reference_pairs, write_references
 from srdeploy.bundles.shipped import Shipped
 from srdeploy.bundles.static import StaticLibrary
 from srdeploy.errors import SrdeployError
@@ -79,7 +79,7 @@ def bundle(
             form=shipped.form,
             fixed=manifest.shapes.fixed,
             gate=shipped.gate,
-            inherited=inherited_losses(shipped.reference.inherited),
+            inherited=inherited.losses() if (inherited := shipped.reference.inherited) else None,
             library_id=library_id,
             library_sha256={file: h for file, h in hashes(draft).items() if file not in own},
         )

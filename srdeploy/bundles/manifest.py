@@ -8,9 +8,8 @@ from pathlib import Path
 from srdeploy import documents
 from srdeploy.backends.base import AS_EXPORTED
 from srdeploy.errors import SrdeployError
-from srdeploy.evidence import Gate, KindResult
+from srdeploy.evidence import PHOTO_KIND, Gate, KindResult
 from srdeploy.files import atomic_folder, sha256
-from srdeploy.quality.pairs import PHOTO_KIND
 from srdeploy.runtime.tiles import TilePolicy
 from srdeploy.spec import Color, Matrix, Padding, Precision, Size
 

@@ -1,7 +1,6 @@
 """A bundle's reference frames: the pictures that passed the engine, in each pixel format."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -10,13 +9,13 @@ from srdeploy.bundles.manifest import ReferenceFrame
 from srdeploy.bundles.shipped import Shipped
 from srdeploy.bundles.verify import Frames, judge
 from srdeploy.compiler.checks import gate_pairs
-from srdeploy.evidence import Gate, KindResult
+from srdeploy.evidence import PHOTO_KIND
 from srdeploy.media.frames import to_frame
 from srdeploy.media.patterns import patterns
 from srdeploy.progress import log, track
 from srdeploy.quality.comparison import fitted
 from srdeploy.quality.gate import Budget
-from srdeploy.quality.pairs import PHOTO_KIND, Pair, read_pairs
+from srdeploy.quality.pairs import Pair, read_pairs
 from srdeploy.quality.reference import Reference
 from srdeploy.runtime.stitch import run_frame
 
@@ -60,15 +59,6 @@ def write_references(
                     *(form.name, "; ".join(failures)),
                 )
     return written
-
-
-def inherited_losses(gate: Gate | None) -> dict[str, KindResult] | None:
-    """Give what a reference had lost, by kind. Release 0.1.0 measured only photos."""
-    if gate is None:
-        return None
-    rms_levels = 255 * 10 ** (-gate.agreement_db / 20)
-    photos = KindResult(0, gate.drop_db, rms_levels, gate.agreement_db, 0, 0)
-    return {PHOTO_KIND: replace(photos, loss_db=max(0, gate.drop_db))} | gate.kinds
 
 
 def _write(frames: Frames, number: int, form: Format, folder: Path) -> ReferenceFrame:

@@ -16,6 +16,7 @@ from srdeploy.bundles.shipped import Shipped
 from srdeploy.compiler.build import stored_engine
 from srdeploy.compiler.request import BuildRequest
 from srdeploy.errors import SrdeployError
+from srdeploy.evidence import rms_levels
 from srdeploy.media.frames import to_frame
 from srdeploy.progress import log
 from srdeploy.quality.gate import MAX_GROWTH, ROUNDING_VARIANCE
@@ -90,7 +91,6 @@ class StaticLibrary:
             expected = run_frame(form.reference(shipped.reference), low)
             frames.append(CheckFrame(form.spec, form.full_range, low, expected))
         # The gate's own limit for an engine that is compared with its graph.
-        rounding = 255 * 10 ** (-shipped.gate.agreement_db / 20)
-        most = MAX_GROWTH * rounding + math.sqrt(ROUNDING_VARIANCE)
+        most = MAX_GROWTH * rms_levels(shipped.gate.agreement_db) + math.sqrt(ROUNDING_VARIANCE)
         request = LibraryRequest(replace(spec, io=Io.FLOAT), self.target, self.name, frames, most)
         return self.compiler.compile_library(shipped.path, request, folder)

@@ -7,10 +7,10 @@ from pathlib import Path
 import onnx_ir as ir
 
 from srdeploy.bundles.shipped import Shipped
-from srdeploy.compiler.precision.qdq import unsigned_weights
 from srdeploy.errors import SrdeployError
 from srdeploy.files import atomic_folder
 from srdeploy.graph.frames import INPUT, OUTPUT
+from srdeploy.graph.int8 import unsigned_weights
 from srdeploy.progress import log
 from srdeploy.spec import Io, Precision, ReferenceChoice, Size
 

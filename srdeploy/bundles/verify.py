@@ -8,13 +8,12 @@ import numpy as np
 
 from srdeploy.bundles.formats import Format
 from srdeploy.errors import SrdeployError
-from srdeploy.evidence import Gate, KindResult
+from srdeploy.evidence import PHOTO_KIND, Gate, KindResult
 from srdeploy.media.color import LUMA_GAIN, to_float, to_luma
 from srdeploy.media.frames import views
 from srdeploy.quality.comparison import Difference
 from srdeploy.quality.gate import Budget, ImageResult, is_flat, judge_kind, kind_failures
 from srdeploy.quality.metrics import Score, psnr, scored_luma
-from srdeploy.quality.pairs import PHOTO_KIND
 from srdeploy.spec import Array, Color, Io
 
 

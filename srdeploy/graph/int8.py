@@ -25,6 +25,16 @@ def with_activations(model: ir.Model, *, signed: bool) -> ir.Model:
     return tidy(model) if nodes else model
 
 
+def unsigned_weights(model: ir.Model) -> ir.Model:
+    """Store the weights as uint8 around 128, which ONNX Runtime sums right on any CPU."""
+    for node in [node for node in model.graph if node.op_type == "DequantizeLinear"]:
+        if constant(operands(node)[0]) is not None:
+            for index in (0, 2):
+                signed = np.asarray(constant(operands(node)[index]), np.int16)
+                Builder(node).set_input(node, index, (signed + 128).astype(np.uint8))
+    return tidy(model)
+
+
 def without_zero_points(model: ir.Model) -> ir.Model:
     """Shift activations, in place, so that the same grid is int8 around zero."""
     shifted = [n for n in model.graph if n.op_type == "QuantizeLinear" and zero_point(n)]

@@ -13,7 +13,7 @@ from srdeploy.jobs.request import UpscaleRequest
 from srdeploy.media.images import Picture, check_writable, read_picture, write_picture
 from srdeploy.media.resize import resample
 from srdeploy.runtime.engine import Engine
-from srdeploy.runtime.pictures import MAX_OUTPUT_PIXELS, upscale_pixels
+from srdeploy.runtime.pictures import check_output_size, upscale_pixels
 from srdeploy.spec import Size
 
 MAX_WRITERS = 8
@@ -71,11 +71,7 @@ def _read(pieces: Sequence[Piece]) -> Generator[tuple[Piece, Picture | SrdeployE
 def _checked_size(picture: Picture, piece: Piece, request: UpscaleRequest, scale: int) -> Size:
     height, width, _ = picture.pixels.shape
     size = request.output_size(Size(width, height), scale)
-    if size.pixels > MAX_OUTPUT_PIXELS:
-        raise SrdeployError(
-            f"The result would be {size}, but the limit is {MAX_OUTPUT_PIXELS // 10**6} "
-            "megapixels. Crop the picture or use a smaller scale."
-        )
+    check_output_size(size)
     check_writable(piece.pair.output, picture, size)
     return size
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from srdeploy.evidence import rms_levels
 from srdeploy.media.color import to_planes
 from srdeploy.media.frames import NotFiniteError, frame_planes, to_frame
 from srdeploy.media.patterns import patterns
@@ -30,7 +31,7 @@ class Difference:
 
     @property
     def rms_levels(self) -> float:
-        return 255 * 10 ** (-self.agreement_db / 20)
+        return rms_levels(self.agreement_db)
 
 
 @dataclass(frozen=True)

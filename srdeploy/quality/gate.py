@@ -8,7 +8,7 @@ from statistics import fmean, median
 import numpy as np
 
 from srdeploy.errors import SrdeployError
-from srdeploy.evidence import Gate, KindResult
+from srdeploy.evidence import PHOTO_KIND, Gate, KindResult
 from srdeploy.media.color import to_float, to_luma, to_planes
 from srdeploy.models.measure import FAILING_DB
 from srdeploy.quality.comparison import (
@@ -21,7 +21,6 @@ from srdeploy.quality.comparison import (
     score_pair,
 )
 from srdeploy.quality.metrics import PROTOCOL, Score, displayed, mean_score, psnr
-from srdeploy.quality.pairs import PHOTO_KIND
 from srdeploy.runtime.engine import Engine
 from srdeploy.spec import DEFAULT_MAX_DROP_DB, Array, Color, Floats, Io, ModelSpec
 
@@ -206,10 +205,7 @@ def judge_kind(
     the budget at most. A search holds photos to their PSNR even so, as papers' test sets will.
     """
     before = KindResult(0, 0, 0, math.inf, 0, 0)
-    if inherited and kind == PHOTO_KIND:
-        rms = 255 * 10 ** (-inherited.agreement_db / 20)
-        before = replace(before, drop_db=inherited.drop_db, rms_levels=rms)
-    before = inherited.kinds.get(kind, before) if inherited else before
+    before = inherited.losses().get(kind, before) if inherited else before
     strict = budget.margin < 1 and kind == PHOTO_KIND
     invisible = 0 if strict else budget.invisible_levels(rounded)
     losses, squares = [], []

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from srdeploy.errors import SrdeployError
+from srdeploy.evidence import PHOTO_KIND
 from srdeploy.media.data_sets import partners
 from srdeploy.media.folders import list_data_set
 from srdeploy.media.images import picture_size, read_pixels
@@ -20,7 +21,6 @@ from srdeploy.quality.metrics import SSIM_WINDOW
 from srdeploy.spec import Array, Size
 
 PHOTOS = f"{len(VALIDATION)} photos from scikit-image"
-PHOTO_KIND = "photos"
 THUMBNAIL_SIDE = 12
 ALIKE = 0.9
 

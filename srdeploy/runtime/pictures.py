@@ -15,7 +15,7 @@ from srdeploy.runtime.engine import Engine
 from srdeploy.runtime.form import Form
 from srdeploy.runtime.stitch import run_each, stitch
 from srdeploy.runtime.tiling import PixelRunner
-from srdeploy.spec import Array, Floats, Io
+from srdeploy.spec import Array, Floats, Io, Size
 
 MAX_OUTPUT_PIXELS = 2_000_000_000
 BICUBIC_HALO = 2
@@ -48,12 +48,7 @@ def upscale_pixels(
             f"The picture has 16 bits, but this engine's {spec.io} frames have 8. Use an engine "
             "exported with --io float."
         )
-    height, width = pixels.shape[0] * spec.scale, pixels.shape[1] * spec.scale
-    if height * width > MAX_OUTPUT_PIXELS:
-        raise SrdeployError(
-            f"The result would be {width}x{height}, but the limit is "
-            f"{MAX_OUTPUT_PIXELS // 10**6} megapixels. Crop the picture or use a smaller scale."
-        )
+    check_output_size(Size(pixels.shape[1] * spec.scale, pixels.shape[0] * spec.scale))
     halo = spec.halo
     if halo is not None:
         halo = max(halo, BICUBIC_HALO) + (NV12_HALO if spec.io is Io.NV12 else 0)
@@ -65,6 +60,14 @@ def upscale_pixels(
 
     result = without_fringes(enlarge, pixels) if transparent else enlarge(pixels)
     return result if image.ndim == 3 else result[..., 0]
+
+
+def check_output_size(size: Size) -> None:
+    if size.pixels > MAX_OUTPUT_PIXELS:
+        raise SrdeployError(
+            f"The result would be {size}, but the limit is {MAX_OUTPUT_PIXELS // 10**6} "
+            "megapixels. Crop the picture or use a smaller scale."
+        )
 
 
 def picture_planes(output: Floats, low: Array, scale: int) -> Floats:

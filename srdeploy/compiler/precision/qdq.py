@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from srdeploy.compiler.precision.equalize import drop_gain
 from srdeploy.compiler.precision.gptq import QuantizedLayer
-from srdeploy.graph.ops import Builder, constant, joins_channels, made_by, operands, tidy, used_once
+from srdeploy.graph.ops import Builder, joins_channels, made_by, operands, tidy, used_once
 
 
 @dataclass(frozen=True)
@@ -56,16 +56,6 @@ def skip_input(node: ir.Node, tensors: Collection[str]) -> tuple[ir.Node, int] |
             if conv is not None and value.name in tensors:
                 return conv, index
     return None
-
-
-def unsigned_weights(model: ir.Model) -> ir.Model:
-    """Store the weights as uint8 around 128, which ONNX Runtime sums right on any CPU."""
-    for node in [node for node in model.graph if node.op_type == "DequantizeLinear"]:
-        if constant(operands(node)[0]) is not None:
-            for index in (0, 2):
-                signed = np.asarray(constant(operands(node)[index]), np.int16)
-                Builder(node).set_input(node, index, (signed + 128).astype(np.uint8))
-    return tidy(model)
 
 
 def quantized(calibration: Calibration, chosen: Collection[str]) -> ir.Model:

@@ -20,7 +20,8 @@ from srdeploy.backends.native.lowering.tensors import (
     shuffle,
 )
 from srdeploy.backends.native.program import LANES, MAX_TAIL_INPUTS, Kind
-from srdeploy.graph.ops import Conv, attribute, constant, made_by, operands, per_channel
+from srdeploy.graph.ops import HOMOGENEOUS, Conv, attribute, made_by, operands
+from srdeploy.graph.rewrites import activations
 from srdeploy.spec import Array
 
 
@@ -88,13 +89,9 @@ def _match(value: ir.Value, spread: ir.Node | None, side: Shuffled | None) -> Ta
     taps = Conv.read_plain(made_by(source, "Conv"))
     if taps and not taps.radius and not taps.bias.any():
         weight, source = np.einsum("otyx,th->ohyx", weight, taps.weight[:, :, 0, 0]), taps.input
-    if (activation := made_by(source, "Relu", "LeakyRelu", "PRelu")) is None:
+    if (activation := made_by(source, *HOMOGENEOUS)) is None:
         return None
-    slopes = (
-        per_channel(constant(activation.inputs[1]))
-        if activation.op_type == "PRelu"
-        else np.array([attribute(activation, "alpha", 0.01) * (activation.op_type != "Relu")])
-    )
+    slopes = activations.slopes(activation)
     expand = Conv.read_plain(made_by(operands(activation)[0], "Conv"))
     if (
         slopes is None
