@@ -18,6 +18,7 @@ from srdeploy.artifacts.manifest import read_manifest
 from srdeploy.compiler import checks
 from srdeploy.compiler.build import engine_for
 from srdeploy.compiler.export import sized_request, stored_export
+from srdeploy.compiler.precision import conversion, noise
 from srdeploy.compiler.request import BuildRequest, ExportRequest
 from srdeploy.graph.metadata import describe_file
 from srdeploy.spec import Precision, Size
@@ -82,6 +83,8 @@ def measure(name, column, file, seconds):
     resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
     # The gate spends a fixed effort, which networks this small would turn into very long frames.
     checks.GATE_MACS = checks.STRIP_MACS = 0
+    if column == "INT8":  # The same goes for calibration and the search.
+        conversion.CALIBRATION_MACS = conversion.STEERING_MACS = noise.NOISE_MACS = 0
     checkpoint = file.with_name("net.pth")
     descriptor = write_variant(name, checkpoint)
     try:

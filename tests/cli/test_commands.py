@@ -72,6 +72,22 @@ def test_deploy_auto_takes_the_best_model_that_keeps_the_rate(cli, monkeypatch, 
     assert ("the best keeps 90.0" in errors) == bool(code)
 
 
+def test_deploy_auto_builds_no_model_that_is_heavier_than_a_slow_one(cli, monkeypatch):
+    """SRCNN is both worse and more work than FSRCNN. The rates are stand-ins."""
+    timed = []
+
+    def frame_rate(engine, size, wanted, real=deploy.frame_rate):
+        timed.append(read_manifest(engine).spec.name)
+        return replace(real(engine, size, wanted), met=False)
+
+    monkeypatch.setattr(deploy, "ARCHITECTURES", ["srcnn", "fsrcnn"])
+    monkeypatch.setattr(deploy, "BENCH_SECONDS", 0.05)
+    monkeypatch.setattr(deploy, "frame_rate", frame_rate)
+    options = ("--scale", 4, "--size", "32x24", "--fp32", "--backend", "openvino", "--fps", 30)
+    code, _, errors = cli("deploy", "auto", *options)
+    assert code == 1 and "srcnn is passed over" in errors and set(timed) == {"fsrcnn"}
+
+
 def test_a_frame_rate_is_judged_by_the_99th_percentile(small_engine, monkeypatch):
     """A stand-in clock makes every 40th frame take 50 ms, and the others 10."""
     ticks = (t for n in count() for t in (n, n + (0.05 if n % 40 == 39 else 0.01)))
