@@ -71,8 +71,8 @@ def state_error(engine: Engine, plan: TilePlan, levels: float) -> None:
     halo = engine.spec.halo
     log.warning(
         "Tiling is inexact: this network sees %s, and runs in windows of %s. Seams are blended. "
-        "By measured overlaps and samples, this picture is up to %d of 255 levels from an untiled "
-        "run. %s",
+        "In measured overlaps and samples, this picture is up to %d of 255 levels from an untiled "
+        "run, and elsewhere it can be more. %s",
         "the whole picture" if halo is None else f"{halo} pixels around",
         *(plan.window, math.ceil(levels)),
         "An engine built without --size runs pictures whole where memory allows."
