@@ -20,7 +20,7 @@ from srdeploy.compiler.precision.cache import cached_calibration
 from srdeploy.compiler.precision.calibrate import calibrate
 from srdeploy.compiler.precision.distil import distil
 from srdeploy.compiler.precision.equalize import equalize
-from srdeploy.compiler.precision.gptq import InputStatistics, round_plainly
+from srdeploy.compiler.precision.gptq import SHARP, WIENER, InputStatistics, round_plainly
 from srdeploy.compiler.precision.noise import with_noise
 from srdeploy.compiler.precision.qdq import Site, quantized
 from srdeploy.compiler.precision.ranges import channel_ranges
@@ -130,7 +130,8 @@ def test_compensated_rounding_beats_plain_rounding(samples):
     assert found < error(quantized(ours, ours.layers)) / 3
 
 
-def test_rounding_noise_is_filtered_out_without_shrinking_the_signal():
+@pytest.mark.parametrize(("denoising", "kept"), [(SHARP, 1), (WIENER, 10 / 10.5)])
+def test_rounding_noise_is_filtered_out_of_the_signal(denoising, kept):
     """Eight channels hold four signals, each ten times as strong as the rounding noise."""
     rng, basis = np.random.default_rng(0), linalg.hadamard(8) / 8**0.5
     model = graph("output = Conv(input, w)", w=np.ones((1, 8, 1, 1)) * basis.sum(0)[:, None, None])
@@ -138,9 +139,9 @@ def test_rounding_noise_is_filtered_out_without_shrinking_the_signal():
     for _ in range(20):
         signals = rng.normal(size=(1, 4, 20, 20)) * (10 / 12) ** 0.5
         statistics.add(np.einsum("nshw,sc->nchw", signals, basis[:4]).astype(np.float32), rng)
-    layer = statistics.quantize(1.0, 8)
+    layer = statistics.quantize(1.0, 8, denoising)
     gains = basis @ (layer.weight.ravel() * layer.weight_scale)
-    np.testing.assert_allclose(gains, [1, 1, 1, 1, 0, 0, 0, 0], atol=0.02)
+    np.testing.assert_allclose(gains, [kept] * 4 + [0] * 4, atol=0.02)
 
 
 @pytest.mark.parametrize("most_sites", [9, 1])

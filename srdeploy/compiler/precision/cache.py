@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 from srdeploy.artifacts import store
 from srdeploy.backends.base import Int8Format
 from srdeploy.compiler.precision.calibrate import calibrate
-from srdeploy.compiler.precision.gptq import QuantizedLayer
+from srdeploy.compiler.precision.gptq import SHARP, NoiseFilter, QuantizedLayer
 from srdeploy.compiler.precision.noise import with_noise
 from srdeploy.compiler.precision.qdq import Calibration, Site, quantized
 from srdeploy.compiler.precision.samples import Samples
@@ -24,9 +24,12 @@ FILE = "calibration.safetensors"
 PARTS = ("weight", "weight_scale", "bias")
 
 
-def cached_calibration(model: ir.Model, samples: Samples, wanted: Int8Format) -> Calibration:
+def cached_calibration(
+    model: ir.Model, samples: Samples, wanted: Int8Format, denoising: NoiseFilter = SHARP
+) -> Calibration:
     """Calibrate, unless the store has the result for this graph and these crops."""
-    return _stored("calibration", model, samples, wanted, lambda: calibrate(model, samples, wanted))
+    make = partial(calibrate, model, samples, wanted, denoising)
+    return _stored("calibration", model, samples, (wanted, denoising), make)
 
 
 def cached_noise(calibration: Calibration, samples: Samples, wanted: Int8Format) -> Calibration:
@@ -40,13 +43,13 @@ def _stored(
     what: str,
     model: ir.Model,
     samples: Samples,
-    wanted: Int8Format,
+    settings: object,
     make: Callable[[], Calibration],
 ) -> Calibration:
     digest = hashlib.sha256(ir.to_proto(model.graph).SerializeToString())
     for crop in samples.crops:
         digest.update(repr(crop.shape).encode() + crop.tobytes())
-    key = store.key(what, digest.hexdigest(), wanted)
+    key = store.key(what, digest.hexdigest(), settings)
     folder = store.entry(key, what, lambda draft: _write(draft / FILE, make()))
     return _read(folder / FILE)
 

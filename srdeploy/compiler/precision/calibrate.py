@@ -5,7 +5,13 @@ import onnx_ir as ir
 
 from srdeploy.backends.base import Int8Format
 from srdeploy.compiler.precision.equalize import amplify, equalize, for_zero_points
-from srdeploy.compiler.precision.gptq import InputStatistics, round_plainly, storable
+from srdeploy.compiler.precision.gptq import (
+    SHARP,
+    InputStatistics,
+    NoiseFilter,
+    round_plainly,
+    storable,
+)
 from srdeploy.compiler.precision.qdq import Calibration, Site, skip_input
 from srdeploy.compiler.precision.ranges import LEVELS, channel_ranges
 from srdeploy.compiler.precision.samples import Samples
@@ -32,7 +38,9 @@ def reads_pixels(node: ir.Node) -> bool:
     return constant(source) is None and tuple(source.shape or ())[2:] != (1, 1)
 
 
-def calibrate(model: ir.Model, samples: Samples, wanted: Int8Format) -> Calibration:
+def calibrate(
+    model: ir.Model, samples: Samples, wanted: Int8Format, denoising: NoiseFilter = SHARP
+) -> Calibration:
     model, weight_bits = model.clone(), wanted.weight_bits
     tensors = list(dict.fromkeys(str(conv.input.name) for conv in candidates(model)))
     if not tensors:
@@ -59,7 +67,7 @@ def calibrate(model: ir.Model, samples: Samples, wanted: Int8Format) -> Calibrat
     layers = {str(c.node.name): round_plainly(c, weight_bits) for c in convs if c.group > 1}
     for layer in track(statistics, "Rounding weights"):
         scale = scales[str(layer.conv.input.name)]
-        layers[str(layer.conv.node.name)] = layer.quantize(scale, weight_bits)
+        layers[str(layer.conv.node.name)] = layer.quantize(scale, weight_bits, denoising)
 
     sites = {}
     for node in model.graph:

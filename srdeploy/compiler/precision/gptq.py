@@ -15,10 +15,19 @@ MAX_BLOCK = 1600
 """Inputs whose covariance is kept together. Wider layers go in blocks, so memory stays linear."""
 PATCHES_PER_CROP = 320
 DAMPING = 1e-5
-FILTER_ORDER = 4
-FILTER_FLOOR = 3.0
-"""Weight is taken off directions of the input whose signal is under so many times its rounding
-noise. A Wiener filter, of order one, shrinks the loud directions too, which softens text."""
+
+
+@dataclass(frozen=True)
+class NoiseFilter:
+    """It takes weight off the input's directions whose signal is under `floor` times the noise."""
+
+    order: int
+    floor: float
+
+
+SHARP = NoiseFilter(4, 3.0)
+WIENER = NoiseFilter(1, 0.5)
+"""It shrinks the loud directions too. That softens text, which costs an accurate network PSNR."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +72,9 @@ class InputStatistics:
             part = patches[:, block[0] : block[-1] + 1]
             product += part.T @ part
 
-    def quantize(self, input_scale: float, bits: int) -> QuantizedLayer:
+    def quantize(
+        self, input_scale: float, bits: int, denoising: NoiseFilter = SHARP
+    ) -> QuantizedLayer:
         """Filter out the input's rounding noise, round with compensation, then correct the bias.
 
         With 7 `bits`, it is each pair of neighbouring input channels that shares the range of one
@@ -71,7 +82,7 @@ class InputStatistics:
         """
         original = self.conv.weight.reshape(len(self.conv.weight), -1).astype(np.float64)
         offset = self.total / self.count
-        noise = FILTER_FLOOR * input_scale**2 / 12 * np.maximum(self.non_zero / self.count, 0.05)
+        noise = denoising.floor * input_scale**2 / 12 * np.maximum(self.non_zero / self.count, 0.05)
         weight, hessians = original.copy(), []
         for block, product in zip(self.blocks, self.products, strict=True):
             hessian = product / self.count - np.outer(offset[block], offset[block])
@@ -80,7 +91,7 @@ class InputStatistics:
             if self.count > 4 * len(block):
                 # Weight on directions with no signal would only pass noise on.
                 factor, idle = linalg.cho_factor(hessian), weight[:, block]
-                for _ in range(FILTER_ORDER):
+                for _ in range(denoising.order):
                     idle = linalg.cho_solve(factor, (idle * noise[block]).T).T
                 weight[:, block] -= idle
 

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 
 from srdeploy.compiler.precision.cache import cached_calibration, cached_noise
-from srdeploy.compiler.precision.conversion import Conversion, Converted
+from srdeploy.compiler.precision.conversion import Conversion, Converted, FloatGraph
 from srdeploy.compiler.precision.fp16 import where_it_fits
+from srdeploy.compiler.precision.gptq import SHARP, WIENER
 from srdeploy.compiler.precision.qdq import Calibration, quantized
 from srdeploy.compiler.precision.search import Choice, retreats, search, within
 from srdeploy.errors import QualityError
+from srdeploy.evidence import PHOTO_KIND
 from srdeploy.graph.optimize import for_int8
 from srdeploy.progress import log
 from srdeploy.quality.gate import Validation
@@ -21,7 +23,8 @@ def convert(conversion: Conversion) -> Iterator[Converted]:
     graph, target = conversion.graph, conversion.target
     graph.use(for_int8(graph.model))
     samples, wanted = graph.samples, target.backend.int8_format(target.device)
-    calibration = cached_calibration(graph.model, samples, wanted)
+    denoising = WIENER if _is_perceptual(graph) else SHARP
+    calibration = cached_calibration(graph.model, samples, wanted, denoising)
 
     def written(calibration: Calibration, chosen: Choice) -> Converted:
         model = quantized(calibration, chosen)
@@ -65,6 +68,12 @@ def convert(conversion: Conversion) -> Iterator[Converted]:
     for chosen in retreats(calibration, outcome.chosen):
         log.info("Going back to %.1f%% in INT8.", 100 * calibration.share(chosen))
         yield explained(calibration, chosen)
+
+
+def _is_perceptual(graph: FloatGraph) -> bool:
+    """Tell whether a trained network scores below bicubic on photos, as a GAN does."""
+    photos = (c.scores for c in graph.steering if c.scores and c.pair and c.pair.kind == PHOTO_KIND)
+    return graph.spec.trained and sum(own.psnr_db - plain.psnr_db for plain, own in photos) < 0
 
 
 def _reasons(calibration: Calibration, chosen: Choice) -> dict[str, str]:
