@@ -129,7 +129,7 @@ def test_a_few_steps_lower_the_loss(name, training_pictures, tmp_path):
 @pytest.mark.parametrize(
     ("name", "scale", "least_db"),
     [
-        ("mcisir", 2, 37.55), ("mcisir", 3, 33.8), ("mcisir", 4, 31.5), ("mcisir", 8, 26.15),
+        ("mcisir", 2, 37.6), ("mcisir", 3, 33.8), ("mcisir", 4, 31.5), ("mcisir", 8, 26.15),
         ("espcn", 2, 36.0), ("espcn", 3, 32.0), ("espcn", 4, 30.0),
         ("fsrcnn", 2, 36.0), ("fsrcnn", 3, 32.0), ("fsrcnn", 4, 30.72), ("srcnn", 4, 30.3),
         ("scn", 4, 30.3), ("fglrl", 4, 30.8), ("sicnn", 4, 30.8), ("dbcn", 4, 31),
