@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 AUTO = "auto"
 MAX_PRECISION_GAIN = 5
 """A model this many times too slow is not tried in the lower precisions."""
+FAR_HEAVIER = 3
+"""In multiply-adds. With less between them, the heavier of two models can be the faster."""
 BENCH_SECONDS = 2.0
 
 
@@ -133,10 +135,10 @@ def _best_shipped(exported: ExportRequest, request: BuildRequest, fps: float) ->
     assert request.size is not None
     rates, lightest = dict.fromkeys(names, 0.0), math.inf
     for name in names:
-        if (macs := macs_per_pixel(stored_export(name, exported))) > lightest:
-            log.info("%s is passed over: it is more work than a model that was too slow.", name)
+        if (macs := macs_per_pixel(stored_export(name, exported))) > FAR_HEAVIER * lightest:
+            log.info("%s is passed over: it is far more work than a model that was too slow.", name)
             continue
-        lightest = macs
+        lightest = min(lightest, macs)
         for precision in _precisions(request):
             try:
                 engine = engine_for(name, exported, replace(request, precision=precision))
