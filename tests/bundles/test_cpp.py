@@ -17,6 +17,8 @@ from srdeploy.files import sha256
 from srdeploy.graph.fp16 import to_fp16
 from srdeploy.graph.metadata import describe_file, read_graph, write_graph
 from srdeploy.models.load import load_model
+from srdeploy.quality.simulation import simulate
+from srdeploy.runtime.engine import Engine, FunctionRunner
 from srdeploy.source import ModelOptions
 from srdeploy.spec import Precision
 from tests.support import Small, photo
@@ -106,14 +108,14 @@ def test_an_old_fp16_engine_is_judged_in_fp16_before_it_leaves(cli):
     assert len(read_bundle(Path("bundle")).gate.kinds) == 4
 
 
-def test_frames_that_would_not_verify_are_announced(cli, small_export, small_engine):
+def test_frames_that_would_not_verify_are_announced(cli, small_engine, monkeypatch):
+    def three_levels_brighter(graph, spec):
+        plain = simulate(graph, spec)
+        return Engine(FunctionRunner(lambda batch: plain.run(batch) + 3 / 255), spec)
+
     assert "will fail" not in bundled(cli, small_engine)[2]
-    engine = srdeploy.build_engine(
-        small_export, "int8", backend="onnxruntime", max_drop=9, tune=False
-    )
-    manifest = read_manifest(engine)
-    write_manifest(engine, replace(manifest, gate=replace(manifest.gate, max_drop_db=0.0001)))
-    code, _, errors = bundled(cli, engine)
+    monkeypatch.setattr("srdeploy.bundles.shipped.simulate", three_levels_brighter)
+    code, _, errors = bundled(cli, small_engine)
     assert code == 0 and "--verify will fail for rgb8 frames: on " in errors
 
 

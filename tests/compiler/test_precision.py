@@ -179,6 +179,7 @@ def test_paired_weights_keep_the_eighth_bit_and_never_overflow(samples, tmp_path
     )
     paired = calibrate(model, samples, Int8Format(7, quantized_outputs=True))
     assert np.abs(paired.layers["conv1"].weight).max() > 120
+    paired.layers["conv1"].bias[:] = 0  # Integer kernels round a bias, which can move an output.
     model, white = quantized(paired, {"conv1"}), np.full((1, 3, 8, 8), 2, np.float32)
     assert (
         weight_bits(model) == 7
